@@ -91,7 +91,7 @@ def test_an_opened_node_computes_what_jax_does(program):
 def test_nodes_have_their_names_lines_scopes_and_phases():
     trace = trace_call(jax.jit(jax.grad(model)), [{"w": X.T}, X])
     assert [node.name for node in trace.graph if node.op == "input"] == ["params['w']", "x"]
-    assert trace.titles == ["output['w']"]
+    assert trace.titles == ["the gradient of params['w']"]
     forward, backward = named(trace, "dot_general")
     assert (forward.op, forward.scope, forward.phase) == ("foreign", "encoder/dense", "forward")
     assert forward.source.expression == 'x @ params["w"]'

@@ -60,6 +60,11 @@ class Node(Immutable):
         return self.op in ("input", "shared")
 
     @property
+    def is_state(self) -> bool:
+        """Whether this is a weight, or other state. JAX is given its state as arguments."""
+        return self.op == "shared" or "state" in self.attrs
+
+    @property
     def lost(self) -> bool:
         """Whether this is a literal that became 0 or Inf in its dtype."""
         written = self.attrs.get("written") if self.op == "constant" else None

@@ -37,11 +37,6 @@ def _via(case: Case) -> str:
     return (source.via if source else None) or ""
 
 
-def _in_flax_norm(case: Case) -> bool:
-    layer = case.origin.node.scope.rpartition("/")[2]
-    return case.dialect == "jax" and NORMALISER.fullmatch(re.sub(r"_\d+$", "", layer)) is not None
-
-
 def _framework_op(case: Case) -> str:
     """The name of the framework's own op at the origin; for a gradient, of its forward op."""
     node = naming.forward_of(case.recording, case.origin.node)
@@ -52,11 +47,14 @@ def switched(case: Case, name: str, value: Any, purpose: str = "") -> Iterator[P
     """Set an option of the class or the function that the origin's line calls."""
     via, source = _via(case), case.origin.node.source
     text = typed(value) if isinstance(value, float) else repr(value)
-    if via[:1].isupper():
+    site = site_of(source)
+    if site and isinstance(made := getattr(site.code, "func", None), ast.Call):
+        site = site.at(made)  # The layer is made where it is called, as in Flax.
+    if via[:1].isupper() and not (site and site.callee == via):
         wording = f"Make the {via} with {name}={text}{purpose}."
         setting = Setting(via, name, value)
         yield Proposal(wording, users(source), changes_maths=True, changes=(setting,))
-    elif (site := site_of(source)) and isinstance(site.code, ast.Call):
+    elif site and isinstance(site.code, ast.Call):
         proposal = passing(case, site, name, text, purpose)
         given = site.keywords.get(name)
         if given is not None and is_installed(site.source.file):
@@ -113,10 +111,9 @@ def library_switch(case: Case) -> Iterator[Proposal]:
         yield from _divergence_from_logits(case)
     elif via == "softmax_cross_entropy" and Cause.INDETERMINATE in case.origin.causes:
         yield from _safe_variant(case)
-    elif _in_flax_norm(case) and {Cause.DOMAIN, Cause.DIVISION_BY_ZERO} & set(case.causes):
-        text = "Make the normalisation layer with use_fast_variance=False."
-        changes = (Setting("flax", "use_fast_variance", False),)
-        yield Proposal(text, users(case.origin.node.source), changes=changes)
+    elif case.dialect == "jax" and NORMALISER.fullmatch(via) and Cause.CANCELLATION in case.causes:
+        found = switched(case, "use_fast_variance", False, ", which subtracts the mean first")
+        yield from (replace(each, changes_maths=False) for each in found)
 
 
 def _cached_transform(case: Case) -> Proposal:
@@ -202,11 +199,8 @@ def library_epsilon(case: Case) -> Iterator[Proposal]:
     elif "weight_norm" in _framework_op(case):
         yield _weight_norm(case, 1e-4 if half else 1e-8)
     elif _TAKES_EPS.fullmatch(via):
-        yield from switched(case, "epsilon" if case.dialect == "jax" else "eps", eps)
-    elif _in_flax_norm(case):
-        text = f"Make the normalisation layer with epsilon={typed(eps)}."
-        changes = (Setting("flax", "epsilon", eps),)
-        yield Proposal(text, source, changes_maths=True, changes=changes)
+        yield from switched(case, "eps", eps)
+        yield from switched(case, "epsilon", eps) if case.dialect == "jax" else ()
     elif part := _epsilon_of_library(case):
         value = typed(1e-4 if half else 1e-6)
         yield as_option(case, retyping(case, part, value, changes_maths=True), part, value, "")

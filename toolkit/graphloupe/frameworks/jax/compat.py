@@ -13,13 +13,14 @@ from typing import Any
 import jax
 import jaxlib
 import numpy as np
-from jax._src import config
+from jax._src import config, source_info_util
 from jax._src.interpreters import partial_eval
 from jax.extend import backend, core, mlir
 from jax.extend.core.primitives import jit_p
 from jaxlib import xla_client
 
 _OPTIONS = "compiler_options_kvs"
+_FOR_EACH_RESULT = ("out_shardings", "out_layouts")
 _staging = threading.RLock()
 
 _CALLS = {
@@ -130,11 +131,20 @@ def without_donation(closed: Any) -> Any:
     return with_equations(closed, equations)
 
 
-def with_equations(closed: Any, equations: Sequence[Any]) -> Any:
-    """A jaxpr, closed or not, with other equations."""
+def with_equations(closed: Any, equations: Sequence[Any], **others: Any) -> Any:
+    """A jaxpr, closed or not, with other equations, and any other parts."""
     jaxpr, constants = opened(closed)
-    made = jaxpr.replace(eqns=list(equations))
+    made = jaxpr.replace(eqns=list(equations), **others)
     return made if jaxpr is closed else core.ClosedJaxpr(made, constants)
+
+
+def with_more_results(equation: Any, body: Any) -> Any:
+    """A `jit` equation that calls another body, which has further results."""
+    avals = body.out_avals[len(equation.outvars) :]
+    [added] = jax.make_jaxpr(jax.jit(lambda *arrays: [-each for each in arrays]))(*avals).eqns
+    lists = {key: equation.params[key] + added.params[key] for key in _FOR_EACH_RESULT}
+    params = {**equation.params, **lists, "jaxpr": body}
+    return equation.replace(outvars=[*equation.outvars, *added.outvars], params=params)
 
 
 def bodies(equation: Any) -> Iterator[Sequence[Any]]:
@@ -187,6 +197,18 @@ def frames_of(equation: Any) -> list[tuple[CodeType, int]]:
 def traced_together(first: Any, second: Any) -> bool:
     """Whether one call in the user's program made both equations."""
     return first.source_info.traceback is second.source_info.traceback
+
+
+@contextmanager
+def on_its_own_lines() -> Iterator[None]:
+    """Give what is traced the lines that are running, and not those that it is a gradient of."""
+    holder = source_info_util._source_info_context
+    before = holder.context
+    holder.context = source_info_util.SourceInfo(None, before.name_stack)
+    try:
+        yield
+    finally:
+        holder.context = before
 
 
 def names_of(equation: Any) -> list[tuple[str, bool]]:

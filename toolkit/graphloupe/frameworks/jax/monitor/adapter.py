@@ -21,6 +21,7 @@ from graphloupe.frameworks.jax.monitor.calls import JaxCall, Past, host_state, r
 from graphloupe.frameworks.jax.monitor.layers import Weights, state_among, weights_in
 from graphloupe.frameworks.jax.nests import named_leaves
 from graphloupe.frameworks.jax.trace.state import State, holds
+from graphloupe.frameworks.jax.trace.titles import returned_names
 from graphloupe.frameworks.jax.trace.tracing import Traced
 from graphloupe.frameworks.jax.trace.values import value_of
 from graphloupe.ir.dtypes import host_array
@@ -125,7 +126,8 @@ class _JaxAdapter(Step):
         doubtful = {id(leaves[at]) for at, peak in self._peaks.items() if not abs(peak) <= limit}
         if not doubtful:
             return
-        found = [(result_title(path), leaf) for path, leaf in named_leaves("", result)]
+        returned = returned_names(self._step)
+        found = [(result_title(returned, path), leaf) for path, leaf in named_leaves("", result)]
         for slot, value in zip(self._changed, self._written, strict=True):
             found += named_leaves(slot.name, value)
         yield from ((name, _host(leaf)) for name, leaf in found if id(leaf) in doubtful)

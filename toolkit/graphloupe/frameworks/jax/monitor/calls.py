@@ -18,6 +18,7 @@ from graphloupe.frameworks.jax.passes.programs import suspects
 from graphloupe.frameworks.jax.passes.recorder import recording
 from graphloupe.frameworks.jax.trace.native import JaxTrace, trace_call
 from graphloupe.frameworks.jax.trace.state import State
+from graphloupe.frameworks.jax.trace.titles import as_returned, returned_names
 from graphloupe.frameworks.jax.trace.values import value_of
 from graphloupe.frameworks.jax.translate.importing import imported
 from graphloupe.monitor.adapter import Captured, Traced
@@ -65,7 +66,7 @@ class JaxCall:
                 self._function = _made_pure(step, list(given), len(args), outside)
                 # Containers of our own, as the user's may change again.
                 self._arguments = (), jax.tree.map(lambda leaf: leaf, values)
-                self._title = _pure_title
+                self._title = partial(_pure_title, returned_names(step))
 
     @contextmanager
     def _rewound(self) -> Iterator[None]:
@@ -154,9 +155,9 @@ def host_state(state: State) -> HostState:
     return HostState(state.arrays, state.host_generators, shapes)
 
 
-def result_title(path: str) -> str:
-    """What to call the leaf at a path of a step's result."""
-    return f"output{path}" if path else "the output"
+def result_title(returned: Mapping[str, str], path: str) -> str:
+    """What to call the leaf at a path of a step's result, given the step's `returned_names`."""
+    return as_returned(returned, path) or (f"output{path}" if path else "the output")
 
 
 def _made_pure(
@@ -182,8 +183,8 @@ def _made_pure(
     return pure
 
 
-def _pure_title(path: str) -> str | None:
+def _pure_title(returned: Mapping[str, str], path: str) -> str | None:
     """The title of a leaf of the step's result, at "[0]…", or of its state, at "[1]['name']"."""
     if path.startswith("[0]"):
-        return result_title(path[3:])
+        return result_title(returned, path[3:])
     return str(ast.literal_eval(path[4:-1]))

@@ -1,9 +1,10 @@
-"""Make a fix's changes for one tracing of the user's call, and take them out again."""
+"""Trace the user's call with a fix's changes in place, take them out again, and run the result."""
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,67 +14,101 @@ import jax.numpy as jnp
 import numpy as np
 
 from graphloupe.frameworks.common.retyping import Retyping, functions_in, overridden, replaced
+from graphloupe.frameworks.jax import compat
 from graphloupe.frameworks.jax.trace.sites import library_of
-from graphloupe.record.edits import Change, Recast, Retyped, Setting
+from graphloupe.frameworks.jax.trace.tapping import tapped
+from graphloupe.frameworks.jax.trace.tracing import Traced
+from graphloupe.frameworks.jax.trace.values import value_of
+from graphloupe.frameworks.jax.translate.running import as_called
+from graphloupe.record.edits import Change, Converted, Recast, Retyped, Setting
 from graphloupe.record.errors import UnavailableError
 from graphloupe.record.graph import Node
+from graphloupe.record.notation import Array
 from graphloupe.record.trace import Readings, sampling_stride
 
 _NAMES = {"jax": jax, "jnp": jnp}
+_LAYERS = ("flax.linen", "flax.nnx", "equinox.nn")
+_SAMPLERS = (
+    "bernoulli",
+    "categorical",
+    "gumbel",
+    "normal",
+    "randint",
+    "truncated_normal",
+    "uniform",
+)
+_WIDE = Recast("float64")
 
 
-@contextmanager
-def changed(changes: Sequence[Change]) -> Iterator[None]:
-    """Make the changes. On leaving, raise if some of the new code has not run."""
+def retraced(traced: Traced, changes: Sequence[Change]) -> Traced:
+    """The call with the changes made. Raise if that would prove nothing about them."""
     retyping = Retyping([each for each in changes if isinstance(each, Retyped)], _NAMES)
-    with ExitStack() as stack:
+    convert = None
+    with compat.tracing_afresh(), ExitStack() as stack:
         for change in changes:
             match change:
                 case Retyped():
                     pass
-                case Recast(dtype, lines):
-                    retyping.wrap_variables(lines, partial(widened, dtype=dtype))
+                case Recast(dtype, lines) if lines:
+                    retyping.wrap_variables(lines, partial(_widened, dtype=dtype))
+                case Recast(dtype) | Converted(dtype):
+                    convert = partial(_widened if change == _WIDE else _converted, dtype=dtype)
+                    stack.enter_context(_layers_in(dtype))
                 case Setting("optax", name, value):
                     for cell in _optax_cells(name):
                         stack.enter_context(replaced(cell, "cell_contents", value))
-                case Setting("flax", name, value):
-                    stack.enter_context(overridden(_flax_layers(), name, value))
+                case Setting(owner, name, value):
+                    kinds = [kind for kind in _layers() if kind.__name__ == owner]
+                    stack.enter_context(overridden(kinds, name, value))
                 case _:
-                    raise UnavailableError(f"JAX has nothing like {change}.")
+                    raise UnavailableError("it cannot be made in a JAX step.")
+        if any(isinstance(each, Recast) and each.dtype == "float64" for each in changes):
+            for name in () if _draws(traced) in ([], [64]) else _SAMPLERS:
+                stack.enter_context(replaced(jax.random, name, _narrow(getattr(jax.random, name))))
         stack.enter_context(retyping.in_place())
-        yield
+        again = traced.anew(convert)
     retyping.check_used()
+    if _WIDE in changes and _draws(again) != _draws(traced):
+        raise UnavailableError("in float64 the call would draw other random numbers.")
+    return again
 
 
-def widened(value: Any, dtype: str) -> Any:
+def _is_float(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray) and jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def _widened(value: Any, dtype: str) -> Any:
     """A float array in at least this dtype; anything else as it is."""
-    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating):
-        return value.astype(jnp.promote_types(value.dtype, dtype))
-    return value
+    return value.astype(jnp.promote_types(value.dtype, dtype)) if _is_float(value) else value
 
 
-def read_results(
-    results: Sequence[Any], titles: Sequence[str], nodes: Sequence[Node]
-) -> tuple[list[str], Readings]:
-    """The titles of the results that are not finite, and a sample of each.
+def _converted(value: Any, dtype: str) -> Any:
+    """A half-precision array in this dtype; anything else as it is."""
+    return value.astype(dtype) if _is_float(value) and value.dtype.itemsize == 2 else value
 
-    `nodes` made the results in the original call. They tell which are gradients, and which scalar
-    is the loss.
-    """
-    failed, losses = [], []
-    gradients: dict[str, Any] = {}
-    outputs: dict[str, Any] = {}
-    for result, title, node in zip(results, titles, nodes, strict=True):
-        if not jnp.issubdtype(result.dtype, jnp.inexact):
-            continue
-        if not jnp.isfinite(result).all():
-            failed.append(title)
-        sample = np.asarray(result.ravel()[:: sampling_stride(result.size)]).real.astype(float)
-        (gradients if node.phase == "backward" else outputs)[title] = sample
-        if node.phase == "forward" and not result.ndim:
-            losses.append(float(sample[0]))
-    trains = any(node.phase != "forward" for node in nodes)
-    return failed, Readings(losses[0] if trains and len(losses) == 1 else None, gradients, outputs)
+
+def _layers() -> list[type]:
+    """The classes of the layers of each library that is in use."""
+    spaces = [vars(sys.modules[name]) for name in _LAYERS if name in sys.modules]
+    kinds = (kind for space in spaces for kind in space.values() if isinstance(kind, type))
+    return [kind for kind in kinds if any(base.__name__ == "Module" for base in kind.__mro__[1:])]
+
+
+@contextmanager
+def _layers_in(dtype: str) -> Iterator[None]:
+    """Have each Flax layer that was made with a `dtype` compute in this one."""
+
+    def read(layer: Any) -> Any:
+        own = vars(layer).get("dtype")
+        stays = own is None or (dtype != "float64" and jnp.dtype(own).itemsize > 2)
+        return own if stays else jnp.dtype(dtype)
+
+    attribute = property(read, lambda layer, own: vars(layer).update(dtype=own))
+    with ExitStack() as stack:
+        for kind in _layers():
+            if kind.__module__.startswith("flax."):
+                stack.enter_context(replaced(kind, "dtype", attribute))
+        yield
 
 
 def _optax_cells(name: str) -> list[Any]:
@@ -86,7 +121,62 @@ def _optax_cells(name: str) -> list[Any]:
     return list({id(cell): cell for cell in cells}.values())
 
 
-def _flax_layers() -> list[type]:
-    modules = [sys.modules.get(f"flax.{name}") for name in ("linen", "nnx")]
-    names = ("LayerNorm", "RMSNorm", "GroupNorm", "BatchNorm", "InstanceNorm")
-    return [getattr(each, name) for each in modules for name in names if hasattr(each, name)]
+def _draws(traced: Traced) -> list[int]:
+    """The widths of the random bits that a call draws, which follow the dtype that is asked for."""
+    equations = compat.nested(traced.closed.eqns)
+    drawing = (each for each in equations if each.primitive.name == "random_bits")
+    return sorted({each.params["bit_width"] for each in drawing})
+
+
+def _narrow(sampler: Callable[..., Any]) -> Callable[..., Any]:
+    """A sampler that draws as it does without 64-bit types."""
+
+    def narrowed(value: Any) -> Any:
+        if isinstance(value, jax.Array | np.ndarray):
+            return value.astype("float32") if value.dtype == "float64" else value
+        return jnp.float32 if isinstance(value, np.dtype) and value == "float64" else value
+
+    @functools.wraps(sampler)
+    def sample(*args: Any, **named: Any) -> Any:
+        args, named = jax.tree.map(narrowed, (args, named))
+        with compat.wide_types(False):
+            drawn = sampler(*args, **named)
+        return _widened(drawn, "float64")
+
+    return sample
+
+
+def run_trial(
+    traced: Traced, titles: Sequence[str], nodes: Sequence[Node]
+) -> tuple[list[str], Readings]:
+    """Run a changed call. Give the titles of the results that are not finite, and its readings.
+
+    `nodes` made the results in the original call.
+    """
+    closed, taps = tapped(traced.closed)
+    arrays = as_called(closed, traced.operands())
+    # What Python reads comes first, and a change may alter how much that is.
+    names = [*(read.title for read in traced.reads), *titles]
+    results, added = arrays[: len(names)], arrays[len(names) :]
+    spoilt = zip(names, results, strict=True)
+    failed = [name for name, array in spoilt if not value_of(array).stats().finite]
+    outputs, gradients, losses = {}, dict[str, Array](), []
+    for title, node, array in zip(titles, nodes, results[len(traced.reads) :], strict=True):
+        if jnp.issubdtype(array.dtype, jnp.inexact):
+            outputs[title] = _sample(array)
+            if node.phase == "forward" and not array.ndim:
+                losses.append(float(outputs[title][0]))
+    for tap, array in zip(taps, added, strict=True):
+        if tap is not None:
+            name = names[tap].removeprefix("the new ").removeprefix("the gradient of ")
+            gradients.setdefault(name, _sample(array))
+    if taken := [array for tap, array in zip(taps, added, strict=True) if tap is None]:
+        losses = [float(_sample(array)[0]) for array in taken]
+    trains = any(node.phase != "forward" for node in nodes)
+    return failed, Readings(losses[0] if trains and len(losses) == 1 else None, gradients, outputs)
+
+
+def _sample(array: Any) -> Array:
+    value = value_of(array)
+    size = int(np.prod(value.shape))
+    return value.take(np.arange(0, size, sampling_stride(size))).astype(float)

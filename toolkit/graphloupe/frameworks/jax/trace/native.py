@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ import jax
 from graphloupe.diagnose.snapshot import Diagnosable
 from graphloupe.frameworks.jax import compat
 from graphloupe.frameworks.jax.arrays import from_host, to_host
-from graphloupe.frameworks.jax.trace.editing import changed, read_results, widened
+from graphloupe.frameworks.jax.trace.editing import retraced, run_trial
 from graphloupe.frameworks.jax.trace.nodes import Nodes
 from graphloupe.frameworks.jax.trace.opening import may_have_flushed, open_step
 from graphloupe.frameworks.jax.trace.replaying import replay
@@ -160,7 +160,9 @@ class JaxTrace(Diagnosable):
         for id, path in zip(nodes.outputs[len(reads) :], paths, strict=True):
             node = nodes.table[id]
             is_assigned = bool(node.source and node.source.target and node.phase == "forward")
-            nodes.name(id, title(path) if title else self.traced.title(path, is_assigned))
+            nodes.name(
+                id, title(path) if title else self.traced.title(path, is_assigned, node.phase)
+            )
         return [*shown, *range(len(reads), len(nodes.outputs))]
 
     def _title(self, position: int) -> str:
@@ -285,22 +287,12 @@ class JaxTrace(Diagnosable):
 
     def retried(self, changes: Sequence[Change]) -> Retried:
         wide = any(isinstance(each, Recast) and each.dtype == "float64" for each in changes)
-        throughout = any(isinstance(each, Recast) and not each.lines for each in changes)
-        if throughout and any(node.label.startswith("random_") for node in self.graph):
-            raise UnavailableError("in float64 the call would draw other random numbers.")
-
-        widen = partial(widened, dtype="float64") if throughout else None
         with self._running(), settings(wide or self._wide):
-            with self.staged(), compat.tracing_afresh(), changed(changes):
-                again = self.traced.anew(widen)
-            results = as_called(again.closed, again.operands())
-            # What Python reads comes first, and a change may alter how much that is.
-            read, returned = results[: len(again.reads)], results[len(again.reads) :]
+            with self.staged():
+                again = retraced(self.traced, changes)
             first = len(self.titles) - len(self.traced.results.paths)
             nodes = [self.graph[id] for id in self.graph.outputs[first:]]
-            failed, readings = read_results(returned, self.titles[first:], nodes)
-            spoilt = zip(again.reads, read, strict=True)
-            failed += [each.title for each, array in spoilt if not value_of(array).stats().finite]
+            failed, readings = run_trial(again, self.titles[first:], nodes)
         name = self.recording.name
         return Retried(failed, readings, lambda: JaxTrace(again, name, None, self.staged))
 

@@ -12,10 +12,11 @@ import numpy as np
 
 from graphloupe.frameworks.jax.arrays import carried_type, carrier, to_host
 from graphloupe.frameworks.jax.trace.gradients import origins
+from graphloupe.frameworks.jax.trace.modules import in_modules
 from graphloupe.frameworks.jax.trace.steps import ROW, STACK, Variable
 from graphloupe.frameworks.jax.trace.tracing import Traced
 from graphloupe.frameworks.jax.trace.values import value_of
-from graphloupe.frameworks.jax.trace.walking import Ran, Walk
+from graphloupe.frameworks.jax.trace.walking import Outline, Ran, Walk
 from graphloupe.frameworks.jax.translate.running import on_host
 from graphloupe.ir.dtypes import cast
 from graphloupe.ir.provenance import Origin
@@ -38,9 +39,14 @@ class Nodes:
         """The step that makes each "foreign" node."""
         self._traced = traced
         self._ids: dict[Variable, int] = {}
-        for variable, name in zip(walk.inputs, names, strict=True):
-            self._add(variable, "input", (), {}, Origin(), name)
+        inputs, weights = dict(zip(walk.inputs, names, strict=True)), traced.weights()
+        for variable, name in inputs.items():
+            self._add(
+                variable, "input", (), {"state": True} if name in weights else {}, Origin(), name
+            )
         found = origins(walk.steps, walk.outputs)
+        if traced.modules and not isinstance(walk, Outline):  # Its scopes hold tags.
+            found |= dict(in_modules(found, inputs, traced.modules))
         for step in walk.steps:
             if step.results and step.results[0].repeats is None:
                 self._add_step(step, found[step])

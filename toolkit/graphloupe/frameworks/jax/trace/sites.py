@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import linecache
 import os
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -24,6 +25,9 @@ Frame = tuple[CodeType, int]
 """A code object, and the offset of the instruction that was running."""
 
 _LIBRARIES = ("jax", "jaxlib", "optax", "flax", "equinox", "haiku", "chex", "jaxtyping")
+_SUBSCRIPTS = re.compile(r"\w,\w|->")
+"""An `einsum` puts them on the name stack."""
+_LAYER_FILES = re.compile(r"(flax.(linen|nnx.nn)|equinox.nn).\w+\.py$")
 _NAMES = {
     **NUMPY_NAMES,
     "logistic": "sigmoid",
@@ -83,6 +87,8 @@ class Site:
     updating: bool = False
     recomputed: bool = False
     """Whether `jax.checkpoint` may be repeating the forward pass here."""
+    methods: tuple[Frame, ...] = ()
+    """The running methods that may be a module's, the outermost first."""
 
     def within(self, name: str) -> Site:
         return replace(self, scope=f"{self.scope}/{name}" if self.scope else name)
@@ -94,19 +100,24 @@ def site_of(equation: Any, outer: Site) -> Site:
     for name, is_transform in names_of(equation):
         if name == "rematted_computation":
             site = replace(site, backward=False, differentiated=True, recomputed=True)
-        elif not is_transform:
+        elif not is_transform and not _SUBSCRIPTS.search(name):
             site = replace(site.within(name), module=f"{site.module}.{name}".lstrip("."))
         elif name == "transpose":
             site = replace(site, backward=True)
         elif name == "jvp":
             site = replace(site, differentiated=True)
-    stage, frames = None, frames_of(equation)
+    stage, layer, frames = None, None, frames_of(equation)
+    if methods := [frame for frame in reversed(frames) if _is_method(frame[0])]:
+        site = replace(site, methods=(*site.methods, *methods))
     for code, offset in frames:
         library = library_of(code.co_filename)
         if library == "optax":
             stage = stage or _optax_stage(code)
+        elif library in ("flax", "equinox"):
+            layer = layer or _stock_layer(code)
         elif library is None:
-            source, syntax = _line(code, offset, code.co_filename, stage and f"optax.{stage}")
+            via = f"optax.{stage}" if stage else layer
+            source, syntax = _line(code, offset, code.co_filename, via)
             site = replace(site, source=provenance.with_caller(source, frames), syntax=syntax)
             break
         elif library == "graphloupe":
@@ -124,6 +135,17 @@ def _line(code: CodeType, offset: int, file: str, via: str | None) -> Line:
     source = provenance.source_at(file, first, last, start, end, None)
     syntax = _parsed(file, first, last or first, start, end)
     return Line(replace(source, via=via or _called(syntax)), syntax)
+
+
+def _is_method(code: CodeType) -> bool:
+    return library_of(code.co_filename) in (None, "flax", "equinox") and "." in code.co_qualname
+
+
+def _stock_layer(code: CodeType) -> str | None:
+    """The library's layer that a frame is the call of, such as "LayerNorm"."""
+    kind, _, method = code.co_qualname.partition(".")
+    is_layer = method == "__call__" and _LAYER_FILES.search(code.co_filename)
+    return kind.lstrip("_") if is_layer else None
 
 
 def _optax_stage(code: CodeType) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -15,14 +15,18 @@ from graphloupe.frameworks.common.parameters import Parameters
 from graphloupe.frameworks.common.slots import Slot
 from graphloupe.frameworks.jax import compat
 from graphloupe.frameworks.jax.arrays import to_host
-from graphloupe.frameworks.jax.nests import NUMBERS, Arguments, Results, is_array
+from graphloupe.frameworks.jax.nests import NUMBERS, Arguments, Results, is_array, named_leaves
+from graphloupe.frameworks.jax.trace.modules import lies_in, modules_in
+from graphloupe.frameworks.jax.trace.own_rules import showing_rules, uses_own_rule
 from graphloupe.frameworks.jax.trace.reads import MOST_READS, Read, Reads
 from graphloupe.frameworks.jax.trace.sites import library_of
 from graphloupe.frameworks.jax.trace.state import State
+from graphloupe.frameworks.jax.trace.titles import as_returned, counterparts, returned_names
 from graphloupe.frameworks.jax.translate.literals import Literals
 from graphloupe.frameworks.jax.translate.running import as_called, settings
 from graphloupe.ir.provenance import source_at
 from graphloupe.record.errors import ArgumentError
+from graphloupe.record.graph import Phase
 
 _NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
@@ -70,6 +74,9 @@ class Traced:
                 if isinstance(error, _NEEDS_A_VALUE):
                     raise _untraceable(error) from None
                 raise
+        if uses_own_rule(self.closed):
+            with showing_rules():
+                self.closed = self._whole_jaxpr()
         self.reads: list[Read] = self._reads.answered if self._reads else []
         self.arguments.avals = self.closed.in_avals
         self.results = self._latest
@@ -104,10 +111,41 @@ class Traced:
         self.arguments.examples = [copy if is_array(leaf) else leaf for leaf, copy in pairs]
         self.call = self.arguments.rebuilt(self.arguments.examples)
 
-    def title(self, path: str, is_assigned: bool) -> str | None:
+    def title(self, path: str, is_assigned: bool, phase: Phase) -> str | None:
         """A result's name; None if it is better known by its variable, or by its position."""
+        if name := as_returned(self._returned, path):
+            return name
+        if name := self._counterparts.get(path):
+            return f"the gradient of {name}" if phase == "backward" else f"the new {name}"
         by_position = not self.reads and all(map(_is_flat, self.results.paths))
         return None if _is_flat(path) and (is_assigned or by_position) else f"output{path}"
+
+    @cached_property
+    def _returned(self) -> dict[str, str]:
+        return returned_names(self._fn)
+
+    @cached_property
+    def _counterparts(self) -> dict[str, str]:
+        shapes = (aval.shape for aval in self.results.avals)
+        arguments = {
+            name: {
+                path: np.shape(leaf) for path, leaf in named_leaves("", tree) if _has_shape(leaf)
+            }
+            for name, tree in Parameters(self._fn).bind(*self.call).items()
+        }
+        return counterparts(dict(zip(self.results.paths, shapes, strict=True)), arguments)
+
+    @cached_property
+    def modules(self) -> dict[str, type]:
+        """The class of each NNX or Equinox module among the arguments, by its path."""
+        given = Parameters(self._fn).bind(*self.call)
+        return dict(each for name, tree in given.items() for each in modules_in(name, tree))
+
+    def weights(self) -> set[str]:
+        """The names of the arguments' leaves that are a model's or an optimizer's, and not data."""
+        roots = [path for path in self.modules if "." not in path]
+        held = {name for name in self.arguments.names if any(lies_in(name, x) for x in roots)}
+        return held | set(self._counterparts.values())
 
     def _whole_jaxpr(self) -> Any:
         closed, reads = self._jaxpr(), self._reads
@@ -149,6 +187,10 @@ class Traced:
             if "compiler_options" not in str(error):
                 raise
         return traced(partial(compat.keeping_compiler_options, jax.make_jaxpr(flat)))
+
+
+def _has_shape(leaf: Any) -> bool:
+    return is_array(leaf) or type(leaf) in NUMBERS
 
 
 def _is_flat(path: str) -> bool:

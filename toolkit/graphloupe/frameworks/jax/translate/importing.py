@@ -69,9 +69,9 @@ def imported(
             tensor.name = each.title
     for tensor, path in zip(results, trace.results.paths, strict=True):
         if tensor.args and tensor.name is None:
-            source = tensor.source
-            is_assigned = bool(source and source.target and tensor.origin.phase == "forward")
-            tensor.name = title(path) if title else trace.title(path, is_assigned)
+            source, phase = tensor.source, tensor.origin.phase
+            is_assigned = bool(source and source.target and phase == "forward")
+            tensor.name = title(path) if title else trace.title(path, is_assigned, phase)
     # A NaN that Python has read goes on as a constant, so it is watched where it was read.
     watched = [at for at, tensor in enumerate(read) if is_float(tensor.dtype)]
     shown = [*watched, *range(len(read), len(graph.outputs))]
