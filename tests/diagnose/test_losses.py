@@ -117,7 +117,8 @@ def test_the_cause_is_named_and_the_fix_works_as_typed(name, tmp_path):
     fix = diagnosis.fixes[0]
     assert fix.verified
     [new] = re.findall(r"^On .*line \d, write (.*?)(?:, so that .*|: the shift .*)?\.$", fix.text)
-    assert diagnose(tmp_path, body.replace(fix.source.expression, new)) is None
+    new, _, old = new.partition(" in place of ")
+    assert diagnose(tmp_path, body.replace(old or fix.source.expression, new)) is None
 
 
 def test_a_soft_sum_is_not_clamped_as_if_it_were_a_count(tmp_path):

@@ -1,6 +1,7 @@
 """Diagnosis of a framework's own trace: few runs, the owner's terms, and an honest end."""
 
 import math
+import re
 
 import pytest
 
@@ -79,6 +80,20 @@ def test_leaping_finds_what_a_full_walk_finds_in_runs_that_do_not_grow_with_dept
         found.append((diagnosis.origin.op, diagnosis.origin.source, diagnosis.causes))
     assert found[0] == found[1] == found[2]
     assert any(link.note.startswith("spread through") for link in diagnosis.chain)
+
+
+def test_a_search_that_is_cut_short_says_how_to_go_on():
+    def step(x):
+        for _ in range(60):
+            x = x * 2 + x
+        return 1 / x
+
+    trace = traced(step, torch.tensor([[1.0, 0]]).repeat(50, 1), budget=4_000)
+    headlines, diagnosis = [], trace.diagnosis()
+    while onward := re.search(r"trace_element\(step, (\d+), \(0, 1\)\)", "".join(diagnosis.notes)):
+        diagnosis = trace.trace(int(onward[1]), (0, 1))
+        headlines.append(diagnosis.headline)
+    assert headlines[-1].endswith("because x[0, 1] is 0.")
 
 
 def test_only_the_ops_near_the_origin_are_opened(monkeypatch):

@@ -72,6 +72,18 @@ TYPED = {
         "loss = (z * 200).exp().sum(1).log().mean()",
         "torch.logsumexp(z * 200, 1)",
     ),
+    "log of a mixture": (
+        "w = z.softmax(1)\nd = torch.exp(-(z + 30).square())\nloss = -(w * d).sum(1).log().mean()",
+        "torch.logsumexp(torch.log_softmax(z, 1) + -(z + 30).square(), 1)",
+    ),
+    "log of chosen probabilities": (
+        "p = (z * 900).softmax(1)\nloss = -p.gather(1, y[:, None]).log().mean()",
+        "torch.log_softmax(z * 900, 1).gather(1, y[:, None])",
+    ),
+    "a scaled logistic": (
+        "s = z * 200\nloss = (z * s.exp() / (1 + s.exp())).mean()",
+        "z * torch.sigmoid(s)",
+    ),
     "a root at 0": ("loss = (z - z[0]).square().sum(1).sqrt().mean()", "+ 1e-12"),
     "a spread of 0": (
         "c = z * (y[:, None] > 5)\nloss = (c / c.norm(dim=1, keepdim=True)).sum()",
@@ -195,6 +207,45 @@ def test_a_fix_that_turns_a_gradient_round_is_not_recommended(how, tmp_path):
     assert any("turns the gradient of" in note for note in diagnosis.notes)
 
 
+@pytest.mark.parametrize(("zero", "floor"), [("0", "1"), ("0.0", "1e-6")])
+def test_a_python_number_that_divides_is_floored(zero, floor, tmp_path):
+    program = training("loss = (z / steps).mean()", f"steps = {zero}")
+    diagnosis = diagnosis_of(tmp_path, program)
+    assert f"z / max(steps, {floor})" in diagnosis.fixes[0].text
+    assert trains(tmp_path, followed(program, diagnosis))
+
+
+def test_an_epsilon_that_rewards_data_on_a_pole_is_not_recommended(tmp_path):
+    program = training("t = y.float()\nloss = -D.Gamma(z[:, 0].sigmoid(), 1).log_prob(t).mean()")
+    diagnosis = diagnosis_of(tmp_path, program)
+    assert any("rewards data on the pole" in note for note in diagnosis.notes)
+    assert "are left out" in diagnosis.fixes[0].text
+    names = run(tmp_path, followed(program, diagnosis), NAMES)
+    x, y = names["x"], names["y"]
+    kept = names["model"](x)[y == 1, 0].sigmoid().lgamma() + 1
+    assert names["step"](x, y).item() == pytest.approx(kept.sum().item() / 6)
+
+
+def test_an_epsilon_for_the_logarithm_of_a_feature_is_offered(tmp_path):
+    body = "loss = model(torch.log(x.relu())).square().mean()"
+    assert "x.relu() + 1e-12" in diagnosis_of(tmp_path, training(body)).fixes[0].text
+
+
+def test_a_zero_among_many_factors_is_no_mask(tmp_path):
+    body = (
+        "p = x * y[:, None]\nrate = p.sum(1, True) / (p * z).sum(1, True)\nloss = (rate * p).sum()"
+    )
+    fix = diagnosis_of(tmp_path, training(body)).fixes[0]
+    assert "(p * z).sum(1, True) + 1e-" in fix.text
+
+
+def test_jitter_is_not_judged_by_a_gradient_that_is_noise_in_float64_too(tmp_path):
+    body = "h = torch.cat([z, z], 1)\nloss = -torch.logdet(h.T @ h)"
+    diagnosis = diagnosis_of(tmp_path, training(body))
+    assert "as jitter" in diagnosis.fixes[0].text
+    assert not diagnosis.notes
+
+
 def test_what_a_fix_does_to_the_loss_is_measured(tmp_path):
     program = training("e = (z * 0 + 100).exp()\nloss = (e.log() + z * 0).mean() + z.sum() * 0")
     names = run(tmp_path, program, NAMES)
@@ -288,6 +339,9 @@ class Scaled(nn.Module):
         size = size.detach()
         return x / size
 
+def cosine(a, b):
+    return (a * b).sum(1) / (a.norm(dim=1) * b.norm(dim=1))
+
 def attend(scores, mask):
     scores = scores + mask
     return scores.softmax(-1)
@@ -306,6 +360,35 @@ def test_a_librarys_method_is_wrapped_and_its_lines_are_left_alone(library):
     assert fix.verified
     assert "Wrap or override Scaled.length, so that it returns torch.clamp_min(size, " in fix.text
     assert fix.source.file == __file__
+
+
+def test_an_edit_to_the_users_call_comes_before_one_to_a_library(library):
+    cosine, b = library["cosine"], torch.tensor([[1.0, 2], [0, 0]])
+    [fix] = gl.explain(gl.watch(lambda a, b: cosine(a, b)), torch.ones(2, 2), b).fixes
+    assert fix.verified
+    assert "write cosine(a, torch.clamp_min(b, 1e-6))" in fix.text
+
+
+def test_a_padded_row_in_half_precision_gets_the_librarys_fused_attention():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "word_embed_proj_dim": 8, "ffn_dim": 8, "num_attention_heads": 2}
+    options = {"num_hidden_layers": 1, "attn_implementation": "eager", "use_cache": False}
+    model = transformers.OPTModel(transformers.OPTConfig(vocab_size=9, **sizes, **options))
+    attention = model.half().eval().decoder.layers[0].self_attn
+    nn.init.constant_(attention.q_proj.bias, 4)
+    nn.init.constant_(attention.k_proj.bias, -4)
+    ids = torch.tensor([[3, 4, 5, 6], [3, 4, 5, 6], [1, 1, 5, 6]])
+
+    def hidden(ids):
+        return model(input_ids=ids, attention_mask=ids != 1).last_hidden_state
+
+    diagnosis = gl.explain(gl.watch(hidden), ids)
+    assert "for sample 2 of the batch" in diagnosis.headline
+    assert diagnosis.fixes[0].verified
+    assert diagnosis.fixes[0].text.startswith('Call model.set_attn_implementation("sdpa")')
+    assert hidden(ids).isnan().any()
+    model.set_attn_implementation("sdpa")
+    assert hidden(ids).isfinite().all()
 
 
 def test_scores_that_overflow_under_a_mask_are_floored(library):

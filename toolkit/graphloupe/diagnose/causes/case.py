@@ -60,7 +60,8 @@ class Trouble:
 
     `kind` is "not-positive-definite", "singular", "rank-deficient", "repeated-eigenvalues",
     "repeated-singular-values", "no-alignment", "one-sample", "solver-breakdown",
-    "uninitialised", "poisoned-statistics", "zero-magnitude" or "probed".
+    "uninitialised", "poisoned-statistics", "zero-weights", "repeated-factor", "zero-magnitude" or
+    "probed".
     """
 
     kind: str
@@ -128,8 +129,12 @@ class Case:
             last = self.clues[-1]
             where = f" in {path}" if (path := places.module_path(last.node)) else ""
             if not any(note.startswith(_ENDS) for note in self.notes):
-                name = self.call(last)
-                self.notes.append(f"{_ENDS} {name}{where * (path not in name)}: {error.fact}")
+                name, note = self.call(last), error.fact
+                if isinstance(error, OutOfReachError):
+                    id, at = self.enclosing(last).element
+                    onward = f"gl.trace_element({self.recording.name}, {id}, {at})"
+                    note += f" {onward} goes on from there."
+                self.notes.append(f"{_ENDS} {name}{where * (path not in name)}: {note}")
 
     def __contains__(self, element: Element) -> bool:
         return element in self._by_element
@@ -219,7 +224,9 @@ class Case:
         # Only as long as elements are neither repeated nor summed do they keep their sample.
         size = math.prod(origin.node.shape)
         above = takewhile(lambda clue: math.prod(clue.node.shape) == size, origin.ancestry()[1:])
-        near = [clue.element for clue in (*behind, *above)]
+        masked = Cause.ALL_MASKED in self.causes
+        mask = [clue for clue in self.clues if masked and clue.node.dtype.kind == "b"][-1:]
+        near = [clue.element for clue in (*behind, *mask, *above)]
         if "sample" not in said:
             sample = places.sample_of(self.evidence, origin.element, near)
             parts += [] if sample is None else [f"for sample {sample} of the batch, "]

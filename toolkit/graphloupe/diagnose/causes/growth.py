@@ -6,17 +6,18 @@ import itertools
 import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from graphloupe.diagnose.causes.case import Case, Clue
+from graphloupe.diagnose.causes.case import Case, Clue, Trouble
 from graphloupe.diagnose.causes.recurrence import follow_carry, is_carry
 from graphloupe.diagnose.search.evidence import Element, Evidence
 from graphloupe.diagnose.search.route import magnitude
 from graphloupe.diagnose.search.unrolling import Instance
 from graphloupe.diagnose.wording import naming, places
 from graphloupe.record.diagnosis import Cause
+from graphloupe.record.graph import Node
 from graphloupe.record.notation import counted, number
 
 _ORDINARY = 10.0
@@ -162,6 +163,9 @@ def _fold(case: Case, trail: Sequence[Clue]) -> bool:
     rate = math.exp(min((math.log(sizes[first]) - math.log(sizes[last])) / count, 700))
     noun = "product" if node.op in ("multiply", "matmul") else naming.noun(node)
     where = f" on {naming.place(node.source, node.source)}" if node.source else ""
+    if weight := _common_weight(evidence, [trail[at].node for at in (places[0], places[-1])]):
+        where = f" with {case.call(weight)}"
+        case.trouble = case.trouble or Trouble("repeated-factor", weight)
     steps = [math.log(sizes[a]) - math.log(sizes[b]) for a, b in itertools.pairwise(places)]
     steady = statistics.pstdev(steps) <= max(abs(statistics.fmean(steps)), 0.1)
     how = f"about {number(rate, 2)}× in each of" if steady else "ever faster through"
@@ -173,6 +177,22 @@ def _fold(case: Case, trail: Sequence[Clue]) -> bool:
     subject = "The gradient" if node.phase == "backward" else "It"
     case.say(trail[first], f"{subject} {phrase},", f"from {number(sizes[last])}.")
     return True
+
+
+def _common_weight(evidence: Evidence, products: Sequence[Node]) -> Node | None:
+    """The weight that each of some matrix products reads, as the steps of a recurrent layer do."""
+
+    def weights(node: Node) -> Iterator[Node]:
+        for operand in map(evidence.trace.node, node.args):
+            if operand.op == "shared":
+                yield operand
+            elif len(operand.args) == 1 and operand.id not in evidence.from_arguments:
+                yield from weights(operand)
+
+    if not evidence.opened or any(node.op != "matmul" for node in products):
+        return None
+    first, *others = ({each.id: each for each in weights(node)} for node in products)
+    return next((each for id, each in first.items() if all(id in rest for rest in others)), None)
 
 
 def _name_the_root(case: Case, trail: Sequence[Clue], small: bool) -> None:

@@ -21,7 +21,8 @@ from graphloupe.record.traits import Trait, has
 
 _DEEPEST = 24
 _MOST_TERMS = 64
-_PARAMETERS = re.compile(r"\b(weight|bias)\b|\.original")
+_PARAMETERS = re.compile(r"\b(weight|bias)(_[gv])?\b")
+_MASKS = re.compile(r"(mask|keep|valid|causal|tril|adj)\w*$")
 _KEEPS_ZERO = ("multiply", "divide", "negative", "square", "absolute", "sqrt", "astype")
 _PASSES = Trait.VIEW | Trait.CAST | Trait.IDENTITY
 _COMBINES = ("multiply", "negative", "absolute", "concatenate", "max", "min")
@@ -112,9 +113,9 @@ def _is_weight(evidence: Evidence, leaf: Node) -> bool:
 def _is_parameter(evidence: Evidence, leaf: Node) -> bool:
     """Whether a leaf is a model's weight. One that starts at 0 is no mask."""
     if leaf.op == "shared":
-        return leaf.id in evidence.graph.updates or (
-            "mask" not in leaf.label and bool(_PARAMETERS.search(leaf.label))
-        )
+        in_a_model = evidence.opened is not None and "." in leaf.label
+        weighs = in_a_model or _PARAMETERS.search(leaf.label) is not None
+        return leaf.id in evidence.graph.updates or (weighs and not _MASKS.search(leaf.label))
     return leaf.op == "input" and "param" in leaf.label
 
 

@@ -148,6 +148,8 @@ def _report(
     case.trouble = Trouble(kind, op, position, {"fault": change.fault, "element": culprit.element})
     case.blame(clue, cause, f"{name} is {change.fault}")
     function = naming.function_name(op)
+    if op.source and naming.sides(op.source):  # An operator has no name but its expression.
+        function = op.source.expression
     case.what = f"{function} gave {number(result)}"
     if cause is Cause.OVERFLOW:
         case.what = f"{function} overflowed {op.dtype}"

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
 
 import numpy as np
 
-from graphloupe.diagnose.causes.case import Case, Clue
+from graphloupe.diagnose.causes.case import Case, Clue, Trouble
 from graphloupe.diagnose.causes.growth import follow_decay, follow_size
-from graphloupe.diagnose.causes.masks import check_all_masked, through_copies
+from graphloupe.diagnose.causes.masks import check_all_masked, masking, through_copies
 from graphloupe.diagnose.causes.matrices import check_spectrum
 from graphloupe.diagnose.causes.precision import check_rounding
 from graphloupe.diagnose.search.evidence import Element, Evidence, spread
@@ -25,6 +26,7 @@ from graphloupe.record.steps import Step
 from graphloupe.record.traits import Trait, has
 
 _MOST_CLUES = 2_000
+_KEEPS_COMPLEX_ZERO = ("mul", "conj", "conj_physical", "clone")
 
 
 def explain_zero(case: Case, start: Clue) -> Clue | None:
@@ -118,9 +120,12 @@ def _truly_zero(case: Case, clue: Clue) -> None:
     at = next(folds, 0)
     ends = _all_terms(evidence, above[at::-1]) if at else []
     case.state_value(clue, innocent=True)
-    if len(set(ends)) > 1 and all(each.id == clue.node.id for each in ends):
-        fact = f"{naming.part(case.recording, clue.node, ends)} is all 0"
-        case.say(above[at], f"{fact},", f"so its {_fold_name(evidence, above[at])} is 0.")
+    alike = len(set(ends)) > 1 and all(each.id == clue.node.id for each in ends)
+    if zeros_given := (_zero_block(evidence, clue) if at else []) or (ends if alike else []):
+        fact = f"{naming.part(case.recording, clue.node, zeros_given)} is all 0"
+        case.say(above[at], f"{fact},", f"so {_total(case, above[: at + 1])} is 0.")
+        if clue.node.op == "shared" and case.trouble is None and _is_normalised(case):
+            case.trouble = Trouble("zero-weights", clue.node)
     else:
         fact = f"{case.element_name(clue)} is {'False' if clue.node.dtype == BOOL else 0}"
         if (given := _named_operand(case, clue)) is not None:
@@ -128,6 +133,39 @@ def _truly_zero(case: Case, clue: Clue) -> None:
         if len(set(ends)) > 1:
             fact = f"every term of the {_fold_name(evidence, above[at])} is 0 (in one, {fact})"
     case.because.insert(0, fact)
+
+
+def _zero_block(evidence: Evidence, clue: Clue) -> list[Element]:
+    """The corners of the whole tensor, or of the argument's sample, that is all 0; else none."""
+    (id, at), node = clue.element, clue.node
+    if not node.given or len(node.shape) < 2:
+        return []
+    stats, last = evidence.stats(node), tuple(size - 1 for size in node.shape)
+    first = (0,) * len(last)
+    if stats.zeros == stats.size:
+        return [Element(id, first), Element(id, last)]
+    share = stats.size // node.shape[0]
+    if node.op != "input" or not 1 < share <= stats.zeros:
+        return []
+    if evidence.tensor(id).take(at[0] * share + np.arange(share)).any():
+        return []
+    return [Element(id, (at[0], *first[1:])), Element(id, (at[0], *last[1:]))]
+
+
+def _total(case: Case, path: Sequence[Clue]) -> str:
+    """What to call the 0 that ends a path: "its sum", unless other tensors went into it."""
+    evidence, fold = case.evidence, path[-1]
+    name = _fold_name(evidence, fold)
+    tensors = ({id for id in each.node.args if evidence.trace.node(id).shape} for each in path[:-1])
+    if any(len(each) > 1 for each in tensors):
+        return naming.quote(case.recording, fold.node) or f"the {name} made from it"
+    return f"its {name}"
+
+
+def _is_normalised(case: Case) -> bool:
+    """Whether the origin divides a weight, and not something that was computed from the data."""
+    origin = case.evidence.whole(case.origin.node)
+    return origin.phase == "forward" and origin.id not in case.evidence.from_arguments
 
 
 def _named_operand(case: Case, clue: Clue) -> Clue | None:
@@ -144,7 +182,7 @@ def _fold_name(evidence: Evidence, clue: Clue) -> str | None:
     """What to call a 0 that was made from many elements; None for any other element."""
     if evidence.value(clue.element) != 0:
         return None
-    if clue.node.op in ("sum", "mean", "matmul") or naming.noun(clue.node) == "FFT":
+    if clue.node.op in ("sum", "mean", "matmul", "conv2d") or naming.noun(clue.node) == "FFT":
         via = clue.node.source.via if clue.node.source else None
         return "norm" if via in ("norm", "vector_norm", "normalize") else naming.noun(clue.node)
     return None
@@ -188,13 +226,32 @@ def _zero_operands(evidence: Evidence, element: Element) -> list[Element]:
     if terms.how == "pick":  # Under a floor of 0, as in a ReLU, the element itself is the news.
         is_floor = [evidence.node(each).literal and not evidence.lost(each) for each in zeros]
         return [] if all(is_floor) else zeros
-    # Any one zero factor is enough, so one that is truly 0 clears the others of blame.
-    return sorted(zeros, key=lambda each: bool(evidence.node(each).args) or evidence.lost(each))[:1]
+    return sorted(zeros, key=partial(_weakness, evidence))[:1] if zeros[1:] else zeros
+
+
+def _weakness(evidence: Evidence, factor: Element) -> tuple[bool, bool, int, bool]:
+    """Rank the zero factors of a product, of which any one is enough.
+
+    One that is truly 0 clears the others of blame. A mask, or a factor that is broadcast, also
+    explains the neighbouring elements, as a chance zero from a ReLU does not.
+    """
+    source = through_copies(evidence, factor)
+    node = evidence.node(source)
+    spoilt = evidence.lost(source) or evidence.underflowed(source)
+    return spoilt, masking(evidence, factor) is None, math.prod(node.shape), bool(node.args)
 
 
 def _zeros_behind_shut(evidence: Evidence, element: Element) -> list[Element]:
-    """For a shut op of one operand: the zero under a complex cast or `abs`, or a silent signal."""
+    """For a shut op: the zero under a complex product, cast or `abs`, or a silent signal."""
     node = evidence.node(element)
+    if naming.op_name(node) in _KEEPS_COMPLEX_ZERO:
+        alike = [evidence.whole(each) for each in map(evidence.trace.node, node.args)]
+        numbers = [
+            [Element(each.id, (*element.at[:-1], part)) for part in (0, 1)]
+            for each in alike
+            if each.attrs.get("complex") and each.shape == node.shape
+        ]
+        return [parts[0] for parts in numbers if not any(map(evidence.value, parts))][:1]
     if len(node.args) != 1:
         return []
     operand = evidence.whole(evidence.trace.node(node.args[0]))

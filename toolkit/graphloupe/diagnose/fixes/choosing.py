@@ -8,7 +8,13 @@ from dataclasses import replace
 from itertools import chain, islice, product
 
 from graphloupe.diagnose.causes.case import Case
-from graphloupe.diagnose.fixes.edges import capped_exponent, inside_the_support, off_the_edge
+from graphloupe.diagnose.fixes.advice import other_advice
+from graphloupe.diagnose.fixes.edges import (
+    capped_exponent,
+    inside_the_support,
+    off_the_edge,
+    without_the_zeros,
+)
 from graphloupe.diagnose.fixes.editing import Family, Proposal, Verdict, is_native
 from graphloupe.diagnose.fixes.forms import shifted_exponent, sum_of_logs, two_pass_variance
 from graphloupe.diagnose.fixes.guards import guard
@@ -18,12 +24,16 @@ from graphloupe.diagnose.fixes.retrial import NativeTrials
 from graphloupe.diagnose.fixes.rules import leave_out_rule, stable_form
 from graphloupe.diagnose.fixes.samples import empty_mean, one_sample, skipped_batch
 from graphloupe.diagnose.fixes.stable import stable_text
-from graphloupe.diagnose.fixes.switches import library_epsilon, library_switch, restored_statistics
+from graphloupe.diagnose.fixes.switches import (
+    fused_attention,
+    library_epsilon,
+    library_switch,
+    restored_statistics,
+)
 from graphloupe.diagnose.fixes.trial import MENDS, CompiledTrials
 from graphloupe.diagnose.fixes.widening import wider_dtype
-from graphloupe.diagnose.wording.printing import code
 from graphloupe.record.diagnosis import Cause, Fix
-from graphloupe.record.edits import Edit, Named, X, apply
+from graphloupe.record.edits import Edit
 from graphloupe.record.notation import counted
 
 _MOST_FIXES = 2
@@ -81,8 +91,8 @@ class _Search:
         if not self._verified and not self._weak:
             self._try_together()
         verified = [*self._verified, *self._weak][:_MOST_FIXES]
-        if not verified and {Cause.BAD_INPUT, Cause.MASKED_GRADIENT} <= set(case.causes):
-            self._advice.append(_masking_first(case))
+        if not verified:
+            self._advice += other_advice(case)
         self._advice += self._untried[:1]
         for verdict in self._harmful[:1]:
             case.notes.append(f"Not recommended, as {verdict.harm}: {verdict.fix.text}")
@@ -205,18 +215,6 @@ def _merged(edits: Sequence[Edit]) -> Edit:
     )
 
 
-def _masking_first(case: Case) -> Fix:
-    """Advice for bad data whose mask is made from the very values that it should guard."""
-    name = case.call(case.origin)
-    keep = code(apply("isfinite", X), case.dialect, name)
-    guarded = code(apply("where", Named(None, "keep"), X, 0), case.dialect, name)
-    text = (
-        f"Mask before computing, not after: keep = {keep}, compute with {guarded}, "
-        "and reduce over only the elements in keep."
-    )
-    return Fix(text, False, outcome="It takes more than one edit, so it was not tried.")
-
-
 def _only_forward(case: Case, proposal: Proposal, fix: Fix) -> bool:
     """Whether a stable form fell short where it had to: a rule leaves an imported gradient be."""
     if proposal.edit is None or "mode" not in proposal.edit.options:
@@ -239,6 +237,7 @@ def _families(case: Case) -> Sequence[Family]:
     return [
         *_TAILORED,
         restored_statistics,
+        fused_attention,
         floored_mask,
         *([] if spoilt else [guard]),
         lambda case: chain(stable_form(case), stable_text(case), shifted_exponent(case)),
@@ -250,7 +249,17 @@ def _families(case: Case) -> Sequence[Family]:
         finite_fill,
         empty_mean,
         capped_exponent,
-        lambda case: chain(
-            (each for each in off_the_edge(case) if each.changes_maths), inside_the_support(case)
-        ),
+        _bounds,
     ]
+
+
+def _bounds(case: Case) -> Iterator[Proposal]:
+    """Bounds and epsilons: those in the user's own file, and then those in a library's."""
+    edges = (each for each in off_the_edge(case) if each.changes_maths)
+    later = []
+    for proposal in chain(edges, inside_the_support(case), without_the_zeros(case)):
+        if proposal.in_a_copy:
+            later.append(proposal)
+        else:
+            yield proposal
+    yield from later

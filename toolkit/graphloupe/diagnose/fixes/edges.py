@@ -22,7 +22,7 @@ from graphloupe.diagnose.fixes.editing import (
 )
 from graphloupe.diagnose.fixes.literals import small_literal
 from graphloupe.diagnose.fixes.rewording import in_library, part_for, typed_operand
-from graphloupe.diagnose.fixes.syntax import site_of
+from graphloupe.diagnose.fixes.syntax import is_literal, site_of
 from graphloupe.diagnose.search.evidence import Element, reads_data
 from graphloupe.diagnose.wording import naming
 from graphloupe.diagnose.wording.printing import atom, code, typed
@@ -30,13 +30,14 @@ from graphloupe.ir.dtypes import cast
 from graphloupe.ir.op import OPS
 from graphloupe.record.diagnosis import Cause
 from graphloupe.record.edits import Expression, Named, X, apply
-from graphloupe.record.graph import Node
+from graphloupe.record.graph import Node, topological
 from graphloupe.record.notation import DType, epsilon, float_limits, is_float
+from graphloupe.record.source import Source
 from graphloupe.record.traits import Trait, has
 
 _USUAL_EPSILON = 1e-6
 _USUAL_CAP = 10
-_DEEPEST = 6
+_DEEPEST = 8
 _AT_AN_EDGE = ("zero-magnitude", "probed")
 
 
@@ -55,7 +56,9 @@ def off_the_edge(case: Case) -> Iterator[Proposal]:
     if divides and (is_count(case.evidence, operand) or _is_length(case, node, operand)):
         yield around_operand(case, node, position, apply("maximum", X, 1), changes_maths=True)
     if not reads_data(case.recording.written, operand.id):
-        return  # Sizes and literals alone put it there, and no epsilon makes that right.
+        # Sizes and literals alone put it there, and no epsilon added to a tensor makes that right.
+        yield from _floored_number(case, node, position) if divides else ()
+        return
     domain = getattr(OPS[node.op], "domain", None)
     low, high = domain or (0, math.inf)
     outside = hazard.cause == Cause.DOMAIN
@@ -66,7 +69,8 @@ def off_the_edge(case: Case) -> Iterator[Proposal]:
     caveat = ", but only if values outside the domain are to be expected" if suspect else ""
 
     def propose(new: Expression, changes_maths: bool = True) -> Proposal:
-        return around_operand(case, node, position, new, caveat, changes_maths=changes_maths)
+        proposal = around_operand(case, node, position, new, caveat, changes_maths=changes_maths)
+        return replace(proposal, moves_data=not backward and _is_given_data(case, operand))
 
     margin = _margin(node.dtype)
     if math.isfinite(high):
@@ -98,6 +102,25 @@ def off_the_edge(case: Case) -> Iterator[Proposal]:
         yield from shifts
         for root in (operand, node):
             yield from _under_the_root(case, root, size)
+
+
+def _floored_number(case: Case, node: Node, position: int) -> Iterator[Proposal]:
+    """Floor a Python number that divides: a count of steps at 1, a temperature just above 0."""
+    found = typed_operand(case.recording, node, position) if is_native(case) else None
+    divisor = case.recording.written[node.args[position]]
+    if found is None or is_literal(found[1].code) or not divisor.literal:
+        return
+    is_whole = isinstance(divisor.attrs.get("written"), int)
+    floor = typed(1 if is_whole else max(small_literal(node.dtype), _USUAL_EPSILON))
+    floored = Named(None, f"max({found[1].text}, {floor})")
+    yield replace(around_part(case, *found, floored), changes_maths=True)
+
+
+def _is_given_data(case: Case, node: Node) -> bool:
+    """Whether a value is made from the call's arguments alone, so that no training can move it."""
+    graph = case.recording.written
+    behind = (graph[id] for id in topological([node.id], lambda id: graph[id].args))
+    return not any(each.op == "shared" or "param" in each.label for each in behind if each.given)
 
 
 def _margin(dtype: DType) -> float:
@@ -172,12 +195,13 @@ def inside_the_support(case: Case) -> Iterator[Proposal]:
                 yield replace(
                     around_part(case, site, site.at(divisor), shifted), changes_maths=True
                 )
-    if not is_native(case) or not in_library(node) or not poles.intersection(case.causes):
+    called = site_of(node.source and node.source.caller)
+    if not is_native(case) or not (in_library(node) or called):
         return
     has_own_fix = case.trouble is not None and case.trouble.kind not in _AT_AN_EDGE
     if has_own_fix or Cause.ALL_MASKED in case.causes or naming.optimizer(node.source):
         return
-    for element in _given_at_an_edge(case):
+    for element in _given_at_an_edge(case) if poles.intersection(case.causes) else ():
         given = case.evidence.node(element)
         positive, margin = _never_negative(case, given), _margin(given.dtype)
         if case.evidence.value(element):
@@ -186,12 +210,29 @@ def inside_the_support(case: Case) -> Iterator[Proposal]:
             new = apply("maximum", X, max(small_literal(given.dtype), _USUAL_EPSILON))
         else:
             new = apply("add", X, max(small_literal(given.dtype), _USUAL_EPSILON))
-        site, made = site_of(node.source), site_of(given.source) if given.args else None
-        part = site and part_for(case.recording, site, given)
-        if site and part:
-            yield replace(around_part(case, site, part, new), changes_maths=True)
+        site, made = called or site_of(node.source), site_of(given.source) if given.args else None
+        found = []
+        if site and (part := part_for(case.recording, site, given)):
+            found.append(around_part(case, site, part, new))
         if made is not None and isinstance(made.code, ast.expr):
-            yield retyping(case, made, code(new, case.dialect, made.text), changes_maths=True)
+            found.append(retyping(case, made, code(new, case.dialect, made.text)))
+        is_data = _is_given_data(case, case.evidence.whole(given))
+        yield from (replace(each, changes_maths=True, moves_data=is_data) for each in found)
+
+
+def without_the_zeros(case: Case) -> Iterator[Proposal]:
+    """Leave data of 0 out of a log-likelihood, if no bound can keep it in."""
+    site = site_of(case.origin.node.source) if is_native(case) else None
+    if site is None or site.callee not in ("log", "log_prob") or not site.operands:
+        return
+    given = (clue.element for clue in case.clues if clue.node.op == "input")
+    if Cause.DIVISION_BY_ZERO in case.origin.causes and 0 in map(case.evidence.value, given):
+        data = site.at(site.operands[-1])
+        keep = Named(None, f"{atom(data.text)} != 0")
+        inside = code(apply("where", keep, X, 0.5), case.dialect, data.text)
+        new = code(apply("where", keep, X, 0), case.dialect, site.replacing(data.code, inside))
+        purpose = ", so that the zeros, which it cannot score, are left out"
+        yield retyping(case, site, new, purpose, changes_maths=True)
 
 
 def _given_at_an_edge(case: Case) -> list[Element]:
@@ -202,11 +243,18 @@ def _given_at_an_edge(case: Case) -> list[Element]:
         operands = [operand for each in level for operand in evidence.terms(each).operands]
         level = []
         for operand in (each for each in operands if len(each.values)):
-            if operand.node.source == source and operand.node.op != "input":
+            if _is_within(operand.node, source):
                 level.append(operand.element())
             elif _is_data(operand.node) and abs(operand.values[0]) in (0, 1):
                 found.setdefault(operand.node.id, operand.element())
     return list(found.values())[:2]
+
+
+def _is_within(node: Node, source: Source | None) -> bool:
+    """Whether a node is made by the same call, on a line of the user's, as this source."""
+    if node.op == "input" or node.source is None or source is None:
+        return False
+    return node.source.caller == source.caller if source.caller else node.source == source
 
 
 def _is_data(node: Node) -> bool:

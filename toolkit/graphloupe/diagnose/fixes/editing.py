@@ -37,6 +37,8 @@ class Proposal:
     changes: tuple[Change, ...] = ()
     milder: Proposal | None = None
     """For a bound on invalid values, the same bound farther from the pole."""
+    moves_data: bool = False
+    """It moves the call's own data off a pole, where a loss may have no floor."""
     warning: str = ""
     """What to add if it works."""
     full_text: str = ""

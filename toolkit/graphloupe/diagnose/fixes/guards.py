@@ -73,6 +73,8 @@ def _guarded(case: Case, mask: Node | None, safe: float, reader: Node) -> Expres
         return X
     keep: Expression = Named(ValueOf(id), text)
     if mask.dtype != BOOL:
+        if math.prod(mask.shape) > math.prod(reader.shape):
+            return X  # Each value meets many factors, and one of 0 says nothing of the others.
         keep = apply("not_equal", keep, 0)
     inverted = case.mask is not None and case.mask.inverted
     return apply("where", keep, safe, X) if inverted else apply("where", keep, X, safe)

@@ -145,7 +145,8 @@ def floored_mask(case: Case) -> Iterator[Proposal]:
         new = code(floored, case.dialect, site.text)
     purpose = ", to floor the masked scores at the lowest finite value"
     values = {each.id: floored for each in repeats(case.recording.written, node)}
-    yield replace(retyping(case, site, new, purpose, changes_maths=True), edit=Edit(values))
+    proposal = retyping(case, site, new, purpose, changes_maths=True)
+    yield replace(proposal, edit=Edit(values), in_a_copy=False)  # It is no last resort, even there.
 
 
 def _additive_mask(case: Case, fill: Node) -> Iterator[Proposal]:

@@ -20,7 +20,7 @@ from graphloupe.record.edits import Edit, Expression, Named, X, apply
 from graphloupe.record.graph import Node
 from graphloupe.record.notation import Array, epsilon, number
 
-_DEGENERATE = ("not-positive-definite", "singular", "rank-deficient")
+DEGENERATE = ("not-positive-definite", "singular", "rank-deficient")
 _REPEATED = ("repeated-eigenvalues", "repeated-singular-values")
 _SOLVERS = ("cg", "bicgstab", "gmres")
 _MOST_JITTER = 1e-2
@@ -30,7 +30,7 @@ _MOST_JITTER = 1e-2
 def jitter(case: Case) -> Iterator[Proposal]:
     """Add a little to a matrix's diagonal: evenly to lift it, or as a ramp to part equal values."""
     trouble = case.trouble
-    if trouble is None or trouble.kind not in (*_DEGENERATE, *_REPEATED):
+    if trouble is None or trouble.kind not in (*DEGENERATE, *_REPEATED):
         return
     operand = _matrix(case)
     if operand is None or (site := site_of(trouble.node.source)) is None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from graphloupe.diagnose.causes.case import Case
 from graphloupe.diagnose.fixes import effects
 from graphloupe.diagnose.fixes.editing import Proposal, Verdict
+from graphloupe.diagnose.fixes.matrices import DEGENERATE
 from graphloupe.diagnose.fixes.widening import PRECISION
 from graphloupe.diagnose.search.evidence import Evidence
 from graphloupe.diagnose.search.faults import find_faults
@@ -69,12 +71,18 @@ class NativeTrials:
         milder = proposal.milder and self._run(proposal.milder.changes)
         if milder and (reward := effects.reward(trial.readings, milder.readings)):
             return Verdict.harmful(proposal, reward)
+        before = self._run([]) if proposal.moves_data else None
+        if before and before.readings.loss == -math.inf:
+            harm = "it rewards data on the pole: the loss falls without limit as the bound nears it"
+            return Verdict.harmful(proposal, harm)
         remarks = [trial.remark, proposal.warning]
+        rough = False
         if (truth := self._truth(proposal) or self._unchanged(proposal)) is not None:
             effect = effects.effect_of(trial.readings, truth)
-            if effect.turned:
+            if effect.turned and self._has_true_gradient():
                 return Verdict.harmful(proposal, f"it turns the gradient of {effect.turned} round")
-            if not self._keeps_its_claim(proposal, effect):
+            rough = not self._keeps_its_claim(proposal, effect)
+            if rough and not self._is_exact(proposal, truth):
                 return None
             remarks.append(str(effect))
         largest = effects.largest_gradient(trial.readings)
@@ -82,7 +90,11 @@ class NativeTrials:
             remarks.append(f"But it leaves a gradient of {number(largest)}.")
         elif weak := proposal.changes_maths and abs(trial.readings.loss or 0) >= _HUGE:
             remarks.append(f"But it leaves a loss of {number(trial.readings.loss)}.")
-        return Verdict(proposal.fix(True, " ".join(filter(None, remarks))), weak=weak)
+        return Verdict(proposal.fix(True, " ".join(filter(None, remarks))), weak=weak or rough)
+
+    def _has_true_gradient(self) -> bool:
+        """Whether float64 can judge a direction. At a degenerate matrix, it too gives noise."""
+        return self._case.trouble is None or self._case.trouble.kind not in DEGENERATE
 
     def _returned_scalars(self) -> set[str]:
         graph = self._trace.graph
@@ -125,6 +137,14 @@ class NativeTrials:
         if proposal.cancels_out or proposal.only_bad_elements:
             errors.append(effect.gradients)
         return all(each is None or each <= (0.1 if half else 0.01) for each in errors)
+
+    def _is_exact(self, proposal: Proposal, truth: Readings) -> bool:
+        """Whether the edit keeps its claim in float64. A loss near 0 has no digits in less."""
+        wide = None if self.large else self._run([*proposal.changes, Recast("float64")])
+        if wide is None or proposal.only_bad_elements:
+            return False
+        effect = effects.effect_of(wide.readings, truth)
+        return effect.whole and self._keeps_its_claim(proposal, effect)
 
     def remaining(self, proposal: Proposal, mended: Sequence[Case]) -> list[Case]:
         """The faults that a failed trial still has; none if one of `mended` is among them."""

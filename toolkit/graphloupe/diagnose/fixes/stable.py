@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from graphloupe.diagnose.causes.case import Case
 from graphloupe.diagnose.fixes.editing import Proposal, is_native, rewritten, users
-from graphloupe.diagnose.fixes.syntax import Site, site_of
+from graphloupe.diagnose.fixes.syntax import Site, is_literal, site_of
 from graphloupe.diagnose.wording.printing import atom, code
 from graphloupe.ir.user_code import is_installed
 from graphloupe.record.edits import Named, apply
@@ -16,6 +16,7 @@ from graphloupe.record.notation import listed
 
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 _SYNONYMS = {"expit": "sigmoid", "neg": "negative", "pow": "**", "power": "**"}
+_SELECTIONS = ("diag", "diagonal", "gather", "view", "reshape", "flatten", "squeeze", "unsqueeze")
 _MOST_LINES = 8
 _DEEPEST = 8
 
@@ -117,6 +118,8 @@ def _form(site: Site, depth: int) -> Form:
             return _form(made, depth - 1)._replace(site=site)
         case ast.UnaryOp(ast.USub(), operand):
             return Form("negative", inner([operand]), site)
+        case ast.Subscript(value, index):
+            return Form("[]", inner([value]), site, (site.text_of(index),))
         case ast.BinOp(_, operator) if type(operator) in _OPERATORS:
             return _plainer(Form(_OPERATORS[type(operator)], inner(site.operands), site))
         case ast.Call() if site.callee and site.operands:
@@ -146,6 +149,10 @@ def _plainer(form: Form) -> Form:
             return form._replace(op="logistic", args=(x,))
         case Form("/", [Form("exp", [x]), Form("+", [Form("1"), Form("exp", [y])])]) if _same(x, y):
             return form._replace(op="logistic", args=(x,))
+        case Form("/", [Form("*", factors), below]):
+            for scale, above in (factors, factors[::-1]):
+                if (part := _plainer(form._replace(args=(above, below)))).op == "logistic":
+                    return form._replace(op="scaled logistic", args=(scale, *part.args))
     return form
 
 
@@ -179,13 +186,13 @@ class _Writer:
             raise _ReassignedError
         return form.site.text
 
-    def _term(self, form: Form) -> str:
+    def _term(self, form: Form | str) -> str:
         return atom(self._text(form))
 
     def _call(self, function: str, *args: Form | str) -> str:
         return code(apply(function, *(Named(None, self._text(arg)) for arg in args)), self._dialect)
 
-    def _logsumexp(self, x: Form, options: tuple[str, ...]) -> str:
+    def _logsumexp(self, x: str, options: tuple[str, ...]) -> str:
         if not options and self._dialect == "torch":
             return self._call("logsumexp", f"{self._term(x)}.flatten()", "0")
         return self._call("logsumexp", x, *options)
@@ -197,6 +204,8 @@ class _Writer:
                 return self._logarithm(x)
             case Form("logistic", [x]):
                 return self._call("sigmoid", x)
+            case Form("scaled logistic", [scale, x]):
+                return f"{self._term(scale)} * {self._call('sigmoid', x)}"
             case Form("binary_cross_entropy", [Form("sigmoid", [x])], _, options):
                 return f"F.binary_cross_entropy_with_logits({', '.join([self._text(x), *options])})"
             case Form(
@@ -217,7 +226,18 @@ class _Writer:
                 return self._call("var", x, *options)
         return None
 
+    def _log_of_product(self, op: str, factors: tuple[Form, ...]) -> str | None:
+        """The sum or the difference of two logarithms, if one of them has a stable form."""
+        logs = [self._logarithm(each) for each in factors]
+        if not any(logs) or any(is_literal(each.site.code) for each in factors):
+            return None
+        left, right = (
+            log or self._call("log", each) for log, each in zip(logs, factors, strict=True)
+        )
+        return f"{left} + {right}" if op == "*" else f"{left} - {atom(right)}"
+
     def _logarithm(self, argument: Form) -> str | None:
+        """The logarithm of an expression, computed without the expression itself."""
         match argument:
             case Form("sigmoid" | "logistic", [x]):
                 return self._call("log_sigmoid", x)
@@ -236,13 +256,17 @@ class _Writer:
                 return f"{self._term(x)} + {rest}"
             case Form("exp", [x]):
                 return self._text(x)
-            case Form("sum", [Form("exp", [x])], _, options):
-                return self._logsumexp(x, options)
-            case Form("mean", [Form("exp", [x])], _, options):
-                count = f"{self._call('ones_like', x)}.sum({', '.join(options)})"
-                return f"{self._logsumexp(x, options)} - {self._call('log', count)}"
-            case Form("/", [Form("exp", [x]), below]) if logged := self._logarithm(below):
-                return f"{self._term(x)} - {atom(logged)}"
+            case Form("sum", [x], _, options) if terms := self._logarithm(x):
+                return self._logsumexp(terms, options)
+            case Form("mean", [x], _, options) if terms := self._logarithm(x):
+                count = f"{self._call('ones_like', terms)}.sum({', '.join(options)})"
+                return f"{self._logsumexp(terms, options)} - {self._call('log', count)}"
+            case Form("*" | "/" as op, factors):
+                return self._log_of_product(op, factors)
+            case Form("[]", [x], _, [index]) if whole := self._logarithm(x):
+                return f"{atom(whole)}[{index}]"
+            case Form(op, [x], _, options) if op in _SELECTIONS and (whole := self._logarithm(x)):
+                return f"{atom(whole)}.{op}({', '.join(options)})"
             case Form("prod", [x], _, options):
                 return f"{self._call('log', x)}.sum({', '.join(options)})"
             case Form("det", [x]):

@@ -184,6 +184,20 @@ def _finite_mask(case: Case) -> Iterator[Proposal]:
             yield retyping(case, site, new, purpose, changes_maths=True)
 
 
+def fused_attention(case: Case) -> Iterator[Proposal]:
+    """Leave the attention that transformers writes out in half precision, for PyTorch's kernel."""
+    site = site_of(case.origin.node.source)
+    if site is None or site.owner != "eager_attention_forward" or not is_native(case):
+        return
+    if Cause.OVERFLOW in case.origin.causes and is_installed(site.source.file):
+        text = (
+            'Call model.set_attn_implementation("sdpa"): that kernel keeps the scores in float32, '
+            "and gives a fully masked row 0."
+        )
+        changes = (Setting("transformers", "attn_implementation", "sdpa"),)
+        yield Proposal(text, users(site.source), changes_maths=True, changes=changes)
+
+
 def library_epsilon(case: Case) -> Iterator[Proposal]:
     """Raise the eps of the library's layer, function or optimizer in which a divisor was 0."""
     if not is_native(case) or not _NEEDS_EPS.intersection(case.causes):

@@ -90,9 +90,17 @@ def quote(recording: Recording, node: Node) -> str | None:
     composite = source.via not in (None, op_name(node))
     if composite and node.id not in written.results and _all_within(users, source):
         return None
+    if source.via == "Sequential" and any(_is_next_layer(node, user) for user in users):
+        return None
     expression = source.expression
     whole = expression.count("(") == expression.count(")")
     return source.target or (expression if whole and len(expression) <= _LONGEST_QUOTE else None)
+
+
+def _is_next_layer(node: Node, user: Node) -> bool:
+    """Whether a value is read inside the container whose layer made it."""
+    container = node.scope[: node.scope.rfind("/") + 1]
+    return user.phase == "forward" and bool(user.scope) and user.scope.startswith(container)
 
 
 def _all_within(users: Sequence[Node], source: Source) -> bool:
@@ -138,11 +146,19 @@ def call(recording: Recording, node: Node) -> str:
             return scaled.name  # To a reader, a scaled m is still m.
     if node.op == "constant":
         return "a constant"
+    if (module := places.stock_module(node)) and _leaves_its_module(recording, node):
+        return f"the output of {module}"
     if has(node.op, Trait.LAYOUT | Trait.IDENTITY):
         below = recording.nodes[node.args[0]]
         node = below if below.source == node.source and below.args else node
     within = places.stock_module(node) or _via(node)
     return f"the {noun(node)}" + (f" in {within}" if within else "")
+
+
+def _leaves_its_module(recording: Recording, node: Node) -> bool:
+    written = recording.written
+    readers = (written[id] for id in written.users.get(node.id, ()))
+    return any(each.phase == "forward" and each.scope != node.scope for each in readers)
 
 
 def _via(node: Node) -> str | None:
@@ -189,7 +205,8 @@ def indexed(name: str, index: Index) -> str:
     """Name one element: "x[1, 2]", or "a - b at [1, 2]" where the name is no plain word."""
     if not index:
         return name
-    return f"{name}{brackets(index)}" if _is_word(name) else name + at(index)
+    is_item = re.search(r"\[\d+\]$", name)  # In batch[1][2], the two indices would read as one.
+    return f"{name}{brackets(index)}" if _is_word(name) and not is_item else name + at(index)
 
 
 def _is_word(name: str) -> bool:

@@ -13,6 +13,7 @@ from graphloupe.record.graph import Node, topological
 from graphloupe.record.values import Value
 
 _NO_MODULE = re.compile(r"_orig_mod|_\w+_wrapped_module|while|scan|cond|solve|(steps?|branch) \d.*")
+_PARAMETRIZATION = re.compile(r"(^|/)parametrizations/\w+(/\d+)?$")
 _NOT_DATA = re.compile(r"param|state|weight|variable|model|key|rng")
 _NEAR = 12
 _MOST_SAMPLES = 6
@@ -20,7 +21,8 @@ _MOST_SAMPLES = 6
 
 def module_path(node: Node) -> str:
     """The path of the module that ran a node, as its owner writes it; empty outside any."""
-    parts = [part for part in node.scope.split("/") if not _NO_MODULE.fullmatch(part)]
+    scope = _PARAMETRIZATION.sub("", node.scope)
+    parts = [part for part in scope.split("/") if not _NO_MODULE.fullmatch(part)]
     if parts[1:] and node.source and node.source.via == f"{parts[0]}.step":
         return f"{parts[0]}'s update of {'.'.join(parts[1:])}"
     path = ".".join(parts)
@@ -59,7 +61,11 @@ def sample_of(evidence: Evidence, origin: Element, others: Sequence[Element]) ->
         if node.op == "shared" or not node.shape or (is_square and len(node.shape) < 2):
             continue
         if node.shape[0] == batch and (node.op == "input" or _is_batched(evidence, node)):
-            return element.at[0] if _spares_a_sample(evidence.tensor(start), batch) else None
+            # What is −Inf in every sample, as masked scores are, may become NaN in only one.
+            spoilt = {start, evidence.whole(node).id} - {node.id if node.given else None}
+            bad = [id for id in spoilt if not evidence.stats(graph[id]).finite] or [start]
+            if any(_spares_a_sample(evidence.tensor(id), batch) for id in bad):
+                return element.at[0]
     return None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from graphloupe.frameworks.common.interrupts import finish
 from graphloupe.frameworks.common.retyping import Retyping, overridden, replaced
 from graphloupe.frameworks.torch import compat
 from graphloupe.frameworks.torch.arrays import is_plain
@@ -80,6 +81,8 @@ class Trial:
             stack.enter_context(self._retyping.in_place())
             for change in self._changes:
                 match change:
+                    case Setting("transformers", _, kind):
+                        stack.enter_context(_attention(self._models.values(), kind))
                     case Setting():
                         stack.enter_context(_setting(change))
                     case RestoredBuffers():
@@ -135,6 +138,26 @@ def _optimizer_option(owner: str, name: str, value: Any) -> Iterator[None]:
     finally:
         for group, old in before.values():
             group[name] = old
+
+
+@contextmanager
+def _attention(models: Collection[Any], kind: str) -> Iterator[None]:
+    """Switch each model of transformers to another attention, which its configs hold."""
+    switched = [each for each in models if hasattr(type(each), "set_attn_implementation")]
+    holders = (each for model in switched for each in model.modules() if hasattr(each, "config"))
+    saved = [(vars(each.config), dict(vars(each.config))) for each in holders]
+
+    def put_back() -> None:
+        for options, old in saved:
+            options.clear()
+            options.update(old)
+
+    try:
+        for model in switched:
+            model.set_attn_implementation(kind)
+        yield
+    finally:
+        finish(put_back)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -143,8 +144,18 @@ def _module_places(paths: dict[Any, str]) -> Iterator[Place]:
         for table in (*compat.own_tensors(module), vars(module)):
             for key, value in table.items():
                 if isinstance(value, torch.Tensor):
-                    name = f"{path}.{key}" if path else key
+                    name = _tensor_name(module, path, key)
                     yield Place(name, as_scope(path), partial(_entry, table, key))
+
+
+def _tensor_name(module: Any, path: str, key: str) -> str:
+    """A module's tensor. One that a parametrization has moved keeps the name that it had."""
+    if isinstance(module, torch.nn.utils.parametrize.ParametrizationList):
+        is_weight_norm = type(module[0]).__name__ == "_WeightNorm"
+        suffixes = {"original0": "_g", "original1": "_v"} if is_weight_norm else {"original": ""}
+        if key in suffixes:
+            return re.sub(r"parametrizations\.(\w+)$", rf"\1{suffixes[key]}", path)
+    return f"{path}.{key}" if path else key
 
 
 def _entry(container: Any, key: Any) -> Any:

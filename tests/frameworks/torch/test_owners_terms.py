@@ -1,0 +1,81 @@
+"""A diagnosis calls tensors, modules and samples what their owner calls them."""
+
+import pytest
+
+import graphloupe as gl
+from tests.support.frameworks import framework
+
+torch = framework("torch")
+nn = torch.nn
+pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+
+
+def diagnosis_of(model, x):
+    return gl.explain(gl.watch(lambda x: model(x)), x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("weight_norm", "weight_v"), ("spectral_norm", "weight")]
+)
+def test_a_parametrized_weight_keeps_its_name(kind, name):
+    layer = nn.Linear(3, 2)
+    nn.init.zeros_(layer.weight)
+    model = nn.Sequential()
+    model.add_module("out", getattr(nn.utils.parametrizations, kind)(layer))
+    diagnosis = diagnosis_of(model, torch.ones(1, 3))
+    assert diagnosis.headline.endswith(f"because out.{name} is all 0.")
+    assert "parametrizations" not in str(diagnosis)
+    assert diagnosis.fixes
+
+
+def test_a_value_inside_a_sequential_is_not_called_its_result():
+    class Spread(nn.Module):
+        def forward(self, h):
+            return h.std(-1)
+
+    model = nn.Sequential(nn.Conv1d(1, 2, 3), Spread())
+    assert "the output of layer 0 has too few" in diagnosis_of(model, torch.ones(2, 1, 3)).headline
+
+
+def test_an_item_of_a_batch_is_kept_apart_from_its_index():
+    batch = (torch.ones(2), torch.tensor([1.0, 0]))
+    diagnosis = gl.explain(gl.watch(lambda batch: batch[0] / batch[1]), batch)
+    assert "batch[1] at [1] is 0" in diagnosis.headline
+
+
+def test_the_sample_is_named_where_attention_merges_it_with_the_heads():
+    attention = nn.Sequential(nn.MultiheadAttention(8, 2, batch_first=True))
+
+    def step(x, lengths):
+        return attention[0](x, x, x, key_padding_mask=torch.arange(5) >= lengths[:, None])[0]
+
+    diagnosis = gl.explain(gl.watch(step), torch.ones(3, 5, 8), torch.tensor([5, 0, 2]))
+    assert "for sample 1 of the batch" in diagnosis.headline
+
+
+def test_a_silent_signal_is_found_behind_a_complex_product():
+    def phases(left, right):
+        cross = torch.fft.rfft(left) * torch.fft.rfft(right).conj()
+        return torch.fft.irfft(cross / cross.abs())
+
+    right = torch.rand(3, 8) * torch.tensor([[1], [0], [1]])
+    headline = gl.explain(gl.watch(phases), torch.rand(3, 8), right).headline
+    assert "cross / cross.abs() gave NaN, because row 1 of right is all 0" in headline
+
+
+@pytest.mark.parametrize("scale", [1, 0.5])
+def test_a_chance_zero_from_a_relu_is_not_blamed_beside_a_factor_that_zeroes_the_row(scale):
+    def step(x, keep):
+        return 1 / (x.relu() * keep[:, None]).square().mean(1).sqrt()
+
+    x, keep = torch.tensor([[1.0, 2, 3], [-1, 2, 3]]), torch.tensor([scale, 0.0])
+    assert "keep[1] is 0" in gl.explain(gl.watch(step), x, keep).headline
+
+
+def test_the_weight_that_a_recurrence_grows_by_is_named():
+    model = nn.ModuleDict({"rnn": nn.RNN(1, 2, nonlinearity="relu", bias=False)})
+    nn.init.ones_(model["rnn"].weight_ih_l0)
+    model["rnn"].weight_hh_l0.data = 1000 * torch.eye(2)
+    diagnosis = gl.explain(gl.watch(lambda x: model["rnn"](x)[0]), torch.ones(15, 1))
+    assert "products with rnn.weight_hh_l0" in diagnosis.headline
+    assert diagnosis.fixes[0].text.startswith("Make rnn.weight_hh_l0 smaller")

@@ -1,0 +1,52 @@
+"""Advice for faults that no one edit to the call can mend, so that there is nothing to try."""
+
+from __future__ import annotations
+
+from graphloupe.diagnose.causes.case import Case
+from graphloupe.diagnose.wording.printing import code
+from graphloupe.record.diagnosis import Cause, Fix
+from graphloupe.record.edits import Named, X, apply
+
+_BEFORE_THE_CALL = "That happens before the call, so it was not tried."
+
+
+def other_advice(case: Case) -> list[Fix]:
+    """What to do about a fault for which no edit has worked."""
+    if {Cause.BAD_INPUT, Cause.MASKED_GRADIENT} <= set(case.causes):
+        return [_masking_first(case)]
+    text = _initialisation(case)
+    return [Fix(text, False, outcome=_BEFORE_THE_CALL)] if text else []
+
+
+def _initialisation(case: Case) -> str | None:
+    """How to start a tensor whose first values are at fault."""
+    kind = case.trouble.kind if case.trouble else None
+    if case.trouble and kind == "uninitialised" and case.trouble.node.op == "shared":
+        return (
+            f"Give {case.call(case.trouble.node)} its values where it is made or loaded: "
+            "a tensor that is made empty holds whatever was in its memory."
+        )
+    if case.trouble and kind == "repeated-factor":
+        return (
+            f"Make {case.call(case.trouble.node)} smaller, so that it no longer enlarges what it "
+            "multiplies: initialise it as an orthogonal matrix, or bound each step with tanh."
+        )
+    if case.trouble and kind == "zero-weights":
+        return (
+            f"Start {case.call(case.trouble.node)} from small random values, and not from 0, "
+            "before it is normalised. For a layer that begins at 0, multiply its result by a "
+            "learnt gain of 0."
+        )
+    return None
+
+
+def _masking_first(case: Case) -> Fix:
+    """Advice for bad data whose mask is made from the very values that it should guard."""
+    name = case.call(case.origin)
+    keep = code(apply("isfinite", X), case.dialect, name)
+    guarded = code(apply("where", Named(None, "keep"), X, 0), case.dialect, name)
+    text = (
+        f"Mask before computing, not after: keep = {keep}, compute with {guarded}, "
+        "and reduce over only the elements in keep."
+    )
+    return Fix(text, False, outcome="It takes more than one edit, so it was not tried.")
