@@ -166,8 +166,8 @@ def test_why_says_when_a_steps_cause_is_unknown_and_shows_no_older_failure(run, 
     run(TORCH_STEP)
     run("""\
 f([0, 1])
-batches = iter([bad, good, good])
-fetching = gl.watch(lambda: plain(next(batches)), name="fetching", device="numpy")""")
+fails = iter([True, False, False]).__next__
+fetching = gl.watch(lambda: plain(bad) if fails() else good.sum(), name="fetching")""")
     with pytest.raises(gl.NonFiniteError):
         run("fetching()")
     for line in ("%why", "%why fetching"):

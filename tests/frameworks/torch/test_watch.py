@@ -241,9 +241,9 @@ def test_a_large_value_can_be_watched_for():
 
 
 def test_a_failure_that_does_not_repeat_is_reported_as_that():
-    data = iter([-torch.ones(1), torch.ones(1)])
+    fails = iter([True, False]).__next__
     with pytest.raises(gl.NonFiniteError, match=r"(?s)on call 1.*cause is unknown") as caught:
-        watch(lambda: torch.log(next(data)))()
+        watch(lambda: torch.log(-torch.ones(1) if fails() else torch.ones(1)))()
     assert caught.value.diagnosis is None
 
 

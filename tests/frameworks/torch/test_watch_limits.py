@@ -28,11 +28,11 @@ class Run:
         torch.manual_seed(0)
         self.model = nn.ModuleDict({"unit": Unit(), "head": nn.Linear(2, 1)})
         self.optimizer = torch.optim.Adam(self.model.parameters())
-        self.trouble, self.start, self.runs = trouble, start, itertools.count(1)
+        self.trouble, self.start, self.count = trouble, start, itertools.count(1).__next__
 
     def step(self, x):
         h = self.model["unit"](x)
-        if next(self.runs) >= self.start:
+        if self.count() >= self.start:
             self.trouble()
         loss = self.model["head"](h).sum()
         loss.backward()
@@ -88,11 +88,11 @@ def test_time_that_is_up_still_leaves_the_op_and_its_module(monkeypatch):
 
 
 def test_a_run_that_ends_early_does_not_blame_a_mask():
-    runs = itertools.count(1)
+    count = itertools.count(1).__next__
 
     def fn(x):
         masked = x.masked_fill(x > 0, -math.inf) * 2
-        if next(runs) > 1:
+        if count() > 1:
             exhaust_memory()
         return masked.exp() / 0
 
@@ -136,12 +136,12 @@ def test_progress_shows_only_once_it_takes_long(monkeypatch, capsys):
 
 
 def test_garbage_that_does_not_repeat_is_traced_to_the_memory_that_nothing_wrote():
-    garbage = iter([math.nan, 0.0])
+    garbage = itertools.chain([math.nan, 0.0], itertools.repeat(None)).__next__
 
     class Padded(nn.Module):
         def forward(self, x):
             out = torch.empty(3)
-            if (left := next(garbage, None)) is not None:
+            if (left := garbage()) is not None:
                 out.numpy()[:] = left  # This stands for what the allocator left there.
             out[:2] = x
             return out.sin()
@@ -241,4 +241,4 @@ def test_a_step_that_fails_only_when_compiled_is_blamed_on_the_rewrite():
     assert calls == 0
 
     batches = iter([2 * u, *[u / 2] * 9])
-    assert "fetches its own batch" in str(failure(gl.watch(lambda: angle(next(batches)))))
+    assert failure(gl.watch(lambda: angle(next(batches)))).diagnosis.causes == ["domain"]

@@ -69,8 +69,8 @@ def test_a_look_at_a_step_that_raises():
 
 
 def test_a_step_that_was_not_seen_to_be_finite_is_never_said_to_be():
-    data = iter([torch.ones(1), -torch.ones(1), torch.ones(1)])
-    step = watch(lambda: torch.log(next(data)))
+    fails = iter([False, True, False]).__next__
+    step = watch(lambda: torch.log(-torch.ones(1) if fails() else torch.ones(1)))
     with pytest.raises(gl.UnavailableError, match="not been called"):
         gl.explain(step)
     step()

@@ -198,7 +198,7 @@ def test_a_thread_that_comes_and_goes_within_a_failing_call_loses_nothing():
     batches, log, numbers = [], [], iter(range(9))
 
     def fn(x):
-        thread = threading.Thread(target=batches.append, args=[next(numbers)])
+        thread = threading.Thread(target=batches.append, args=[numbers.__next__()])
         thread.start()
         thread.join()
         log.append("called")

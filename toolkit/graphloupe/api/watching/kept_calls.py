@@ -148,9 +148,7 @@ def _why_unseen(kept: KeptCall) -> str:
         "Run again from the same state, that call was finite, so its cause is unknown, and the "
         "evidence ends at its results."
     )
-    general = (
-        "A step that fetches its own batch, or that fails only when compiled, does not repeat."
-    )
+    general = "It may depend on state that cannot be put back, or on the order of a kernel's sums."
     return " ".join([fact, *(kept.traced.doubts() or [general])])
 
 

@@ -116,7 +116,7 @@ class Reachable:
         table = Slot.of(name, thing, "__dict__").value
         attributes = dict(table) if isinstance(table, dict) else {}
         attributes |= {slot.key: slot.value for slot in slots}
-        if _is_users_class(kind) or self.is_state(attributes):
+        if is_users_class(kind) or self.is_state(attributes):
             self.variables += slots
             if isinstance(table, dict):
                 self.keep(f"{name}.", table)
@@ -167,7 +167,7 @@ def _is_users_module(module: ModuleType) -> bool:
     return bool(file) and not is_installed(str(file))
 
 
-def _is_users_class(kind: type) -> bool:
+def is_users_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
     bare = ("__main__", "types", "argparse")  # The last two have namespaces that users fill.
     return module is None or module.__name__ in bare or _is_users_module(module)

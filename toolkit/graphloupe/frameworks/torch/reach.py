@@ -27,6 +27,8 @@ class Reach(Reachable):
         self.schedulers: list[Any] = []
         self.scalers: list[Any] = []
         self.generators: list[Any] = []
+        self.others: list[Any] = []
+        """All that is none of PyTorch's."""
         super().__init__(function, arguments)
         # A long container is taken for data, unless it may hold something for each weight.
         weights = self._count_weights() if self.long else 0
@@ -55,6 +57,7 @@ class Reach(Reachable):
         elif issubclass(kind, torch.Generator):
             self.generators.append(thing)
         else:
+            self.others.append(thing)
             return super().visit(name, thing)
         return ()
 

@@ -17,6 +17,7 @@ from graphloupe.frameworks.torch import nests
 from graphloupe.frameworks.torch.arrays import is_plain
 from graphloupe.frameworks.torch.monitor import gradients
 from graphloupe.frameworks.torch.monitor.following import Sampling, paths_in, traced_layer_value
+from graphloupe.frameworks.torch.monitor.intake import Intake, Intakes
 from graphloupe.frameworks.torch.monitor.loop import world_size
 from graphloupe.frameworks.torch.monitor.peaks import Gauge, not_finite, reals
 from graphloupe.frameworks.torch.monitor.snapshot import Snapshot, training_state
@@ -58,6 +59,7 @@ class _TorchAdapter(Adapter):
     def _forget_call(self) -> None:
         self._scaling = gradients.Scaling([])
         self._rehearsal: Rehearsal | None = None
+        self._intake: Intake | None = None
         self._seen: dict[str | int, float] = {}
         self._raised = False
         self._dropped = False
@@ -89,7 +91,7 @@ class _TorchAdapter(Adapter):
     def capture(self) -> Repeatable:
         step = until_it_raises(self._step) if self._raised else self._step
         self._rehearsal = Rehearsal(
-            step, *self._arguments, self._before, self._history, self._named_state()
+            step, *self._arguments, self._before, self._intake, self._history, self._named_state()
         )
         return self._rehearsal
 
@@ -144,6 +146,7 @@ class _StepAdapter(_TorchAdapter, Step):
         self._left: list[Any] = []
         """The optimizers' parameters whose gradients the latest call left not finite."""
         self._habits = gradients.Habits()
+        self._intakes = Intakes()
         self._structure = Structure()
         self._wants_sample = False
         self._sampling: Sampling | None = None
@@ -159,13 +162,21 @@ class _StepAdapter(_TorchAdapter, Step):
         self._next_updates.expect([])
         self._arguments, self._left = (args, named), []
         # The search is made anew each time, since a notebook rebinds its variables at will.
-        self._keep_state(Reach(self._step, self._parameters.bind(args, named)))
+        bound = self._parameters.bind(args, named)
+        self._keep_state(Reach(self._step, bound))
         wanted, self._wants_sample = self._wants_sample, False
         self._sampling = sampling = (
             Sampling(self._before.reach, self._structure) if wanted else None
         )
-        with self._scaling.spying(), sampling.during() if sampling else nullcontext():
-            return self._step(*args, **named)
+        self._intake = intake = self._intakes.next(self._before, bound, sampled=wanted)
+        with (
+            self._scaling.spying(),
+            intake.during(bound),
+            sampling.during() if sampling else nullcontext(),
+        ):
+            result = self._step(*args, **named)
+        self._intakes.note(intake)
+        return result
 
     def want_sample(self) -> None:
         self._wants_sample = True
@@ -228,8 +239,14 @@ class _StepAdapter(_TorchAdapter, Step):
 
     def leftovers(self) -> Iterator[tuple[str, Array]]:
         owners = [owner for owner in self._left if self._before.copies.changed(owner.grad)]
-        if owners and not self._habits.skipped(owners, self._before, self._step, self._arguments):
+        if owners and not self._habits.skipped(owners, self._before, self._call_again):
             yield from self._spoilt([owner.grad for owner in owners])
+
+    def _call_again(self) -> None:
+        assert self._intake is not None
+        args, named = self._arguments
+        with self._intake.fetching_again():
+            self._step(*args, **named)
 
     def _other_tensors(self) -> tuple[list[Any], list[Any]]:
         """Those that the call may have written or replaced, and those that it newly stored."""
@@ -249,7 +266,8 @@ class _StepAdapter(_TorchAdapter, Step):
 
     def look(self, args: Sequence[Any], named: Mapping[str, Any]) -> Repeatable:
         start = Snapshot(Reach(self._step, self._parameters.bind(args, named)))
-        return Rehearsal(until_it_raises(self._step), args, named, start)
+        intake = Intake(start, thorough=self._intakes.met_new_data)
+        return Rehearsal(until_it_raises(self._step), args, named, start, intake)
 
     def _idle_optimizers(self) -> list[Any]:
         """Those that made no update in this call."""

@@ -53,11 +53,11 @@ class Kept:
 
     @property
     def differs(self) -> bool:
-        return not _same_bits(self.tensor.detach(), self.values)
+        return not same_bits(self.tensor.detach(), self.values)
 
     def put_back(self) -> None:
         with torch.inference_mode(self.memory.is_inference()), torch.no_grad():
-            if not _same_bits(self.memory, self.values):
+            if not same_bits(self.memory, self.values):
                 self.memory.copy_(self.values)
             if _place(self.tensor) != self.place:
                 self.tensor.data = self.memory
@@ -179,7 +179,7 @@ def _alike(a: Any, b: Any) -> bool:
     return bool(a.shape == b.shape and a.dtype == b.dtype and a.device == b.device)
 
 
-def _same_bits(a: Any, b: Any) -> bool:
+def same_bits(a: Any, b: Any) -> bool:
     if not _alike(a, b):
         return False
     word = torch.uint8 if a.nbytes % 8 or a.storage_offset() or b.storage_offset() else torch.int64

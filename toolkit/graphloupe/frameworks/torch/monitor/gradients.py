@@ -7,7 +7,7 @@ call afresh.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -78,13 +78,7 @@ class Habits:
         self._updating_calls += updated
         self._leaves_updates |= not updated
 
-    def skipped(
-        self,
-        owners: Sequence[Any],
-        before: Snapshot,
-        step: Callable[..., Any],
-        arguments: tuple[Sequence[Any], Mapping[str, Any]],
-    ) -> bool:
+    def skipped(self, owners: Sequence[Any], before: Snapshot, call: Callable[[], None]) -> bool:
         """Whether the call skipped its update because of these parameters' bad gradients, and
         the next call will throw them away."""
         if not self._leaves_updates:
@@ -93,16 +87,11 @@ class Habits:
             afresh = all(old is not None and old is not new for old, new in pairs)
             if self._seen_skipping or (afresh and self._updating_calls > 1):
                 return True
-        self._seen_skipping = not before.uncopied and _recovers(owners, before, step, arguments)
+        self._seen_skipping = not before.uncopied and _recovers(owners, before, call)
         return self._seen_skipping
 
 
-def _recovers(
-    owners: Sequence[Any],
-    before: Snapshot,
-    step: Callable[..., Any],
-    arguments: tuple[Sequence[Any], Mapping[str, Any]],
-) -> bool:
+def _recovers(owners: Sequence[Any], before: Snapshot, call: Callable[[], None]) -> bool:
     """Rehearse the call with the bad gradients left over and finite new ones. Does it learn?"""
     leftovers = [owner.grad.clone() for owner in owners]
     learnt = False
@@ -114,7 +103,7 @@ def _recovers(
             for owner, leftover in zip(owners, leftovers, strict=True):
                 owner.grad = leftover
                 hooks.enter_context(owner.register_hook(_made_finite))
-            step(*arguments[0], **arguments[1])
+            call()
         with plainly():
             written = versions != [compat.version(owner) for owner in owners]
             changed = written or any(map(before.copies.changed, owners))

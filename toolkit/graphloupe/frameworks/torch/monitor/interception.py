@@ -39,6 +39,12 @@ class Backward(NamedTuple):
     inputs: Any
 
 
+class Arguments(NamedTuple):
+    """A token with which an observer has an op run on other arguments."""
+
+    args: Sequence[Any]
+
+
 class Observer(Protocol):
     """Its methods run with no mode or compiler active. An error in one goes to `fault`."""
 
@@ -262,6 +268,7 @@ class _BetweenUnits(TorchFunctionMode):  # type: ignore[misc]
             return function(*args, **named)
         if (token := quietly(observer.before_op, function, args, named)) is None:
             return function(*args, **named)
+        args = token.args if type(token) is Arguments else args
         outer, now.in_unit = now.in_unit, True  # `autograd.grad` may run checkpointed modules.
         try:
             result = function(*args, **named)

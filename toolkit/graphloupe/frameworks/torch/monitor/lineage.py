@@ -35,7 +35,7 @@ _OLDEST = 4
 """For how many calls a tensor that awaits a `backward()` is remembered."""
 _RANDOM = re.compile(r"rand|dropout|bernoulli|multinomial|^normal_?$|uniform|gumbel|rrelu|sample")
 _WRITES = re.compile(r"[^_]_$|^__(setitem|set|i(add|sub|mul|truediv|pow|matmul|and|or))__$")
-_MOVES = frozenset(
+MOVES = frozenset(
     ("__getitem__", "__get__", "to", "cpu", "cuda", "pin_memory", "clone", "detach", "contiguous",
      "view", "reshape", "flatten", "squeeze", "unsqueeze", "permute", "transpose", "stack", "cat",
      "unbind", "split", "chunk", "index_select")
@@ -148,7 +148,7 @@ def _kind(function: Any) -> tuple[Literal["random", "move", "ignored", "other"],
         return "ignored", writes
     if _RANDOM.search(name) or name == "scaled_dot_product_attention":
         return "random", writes
-    return "move" if name in _MOVES else "other", writes
+    return "move" if name in MOVES else "other", writes
 
 
 class Lineage:
@@ -377,7 +377,7 @@ def _note_context(action: Action, args: Sequence[Any] = ()) -> None:
         code = frame.f_code
         if code is _SCALE and action.function in (torch.Tensor.mul, torch.Tensor.__mul__):
             action.loss = args[0].detach(), args[1]
-        if not _is_machinery(code.co_filename):
+        if not is_machinery(code.co_filename):
             if not is_installed(code.co_filename):
                 sites.append((code, frame.f_lasti))
                 break
@@ -387,7 +387,7 @@ def _note_context(action: Action, args: Sequence[Any] = ()) -> None:
 
 
 @functools.lru_cache(4096)
-def _is_machinery(file: str) -> bool:
+def is_machinery(file: str) -> bool:
     return file.startswith((_TORCH, OURS, "<frozen ")) and not file.startswith(DEMO)
 
 

@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -62,7 +63,7 @@ def trace_call(
     function: Callable[[], Any],
     *,
     modules: Sequence[tuple[str, Any]] = (),
-    arguments: Mapping[str, Any] | None = None,
+    arguments: dict[str, Any] | None = None,
     reach: Reach | None = None,
     staged: Staging = nullcontext,
     copies: Iterable[tuple[Any, Any]] = (),
@@ -73,13 +74,14 @@ def trace_call(
 ) -> TorchTrace:
     """Run `function` once inside `staged()`, and take back what it does to PyTorch's state.
 
-    modules, arguments: the models and the inputs, by the user's names for them.
+    modules, arguments: the models and the inputs, by the user's names for them. The function
+        may add inputs as it runs.
     reach: all the state that has a name. By default it is searched for.
     copies: pairs of a tensor and its values before the call, which `staged` sets and puts back.
     budget: the most bytes of values to hold. By default, a fifth of what the call itself uses.
     seconds: how long the run, and then a diagnosis, may take before what is known is given.
     """
-    arguments = dict(arguments or {})
+    arguments = {} if arguments is None else arguments
     reach = reach or Reach(function, {**dict(modules), **arguments})
     lent = {Ref(tensor).key: values for tensor, values in copies if is_plain(tensor)}
     run = TracedRun(reach, arguments, lent, budget, seconds)
@@ -92,6 +94,8 @@ class TorchTrace(Diagnosable):
     """A call as PyTorch's own ops, with PyTorch's own values. `trace_call` makes one."""
 
     dialect = "torch"
+    remarks: Sequence[str] = ()
+    """Notes for its diagnosis, on how the call was repeated."""
 
     def __init__(
         self,
@@ -151,6 +155,11 @@ class TorchTrace(Diagnosable):
                 return super().diagnosis()
         finally:
             self._deadline = math.inf
+
+    @cached_property
+    def _diagnosis(self) -> Diagnosis | None:
+        found = super()._diagnosis
+        return found and replace(found, notes=[*found.notes, *self.remarks])
 
     def doubts(self) -> list[str]:
         """For a finite run of a call that had failed: a sentence on what may have differed."""

@@ -75,6 +75,9 @@ class Nodes:
             scope = node.scope if place.optimizer is not None else place.scope
             phase = node.phase if scope == node.scope else "forward"
             return replace(node, op="shared", attrs={}, name=place.name, scope=scope, phase=phase)
+        if _is_from_numpy(made) and node.source is not None:
+            name = node.source.target or node.source.expression
+            return replace(node, op="input", attrs={}, name=name)
         if (constant := _constant(made)) is not None:
             return replace(node, op="constant", attrs=constant)
         if isinstance(recipe, Outside):
@@ -156,6 +159,13 @@ class Nodes:
         name = node.name or (node.source.target if node.source and own_line else None)
         gradients = (name for name, each in self._results.gradients.items() if each == id)
         return name or next(gradients, f"output {path[1:-1]}" if path else "the output")
+
+
+def _is_from_numpy(made: Made) -> bool:
+    """Whether the call took this array over from NumPy, so that it is data and no literal."""
+    if not (isinstance(made.recipe, Outside) and made.recipe.literal and made.ref.shape):
+        return False
+    return not made.recipe.memory.untyped_storage().resizable()
 
 
 def _constant(made: Made) -> dict[str, Any] | None:

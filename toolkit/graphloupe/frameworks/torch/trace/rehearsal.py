@@ -16,6 +16,7 @@ from graphloupe.frameworks.common.muting import muted
 from graphloupe.frameworks.common.parameters import Parameters
 from graphloupe.frameworks.torch import compat, nests
 from graphloupe.frameworks.torch.arrays import is_plain
+from graphloupe.frameworks.torch.monitor.intake import Intake
 from graphloupe.frameworks.torch.monitor.peaks import not_finite
 from graphloupe.frameworks.torch.monitor.snapshot import Snapshot, training_state
 from graphloupe.frameworks.torch.reach import Reach, tensors_in
@@ -33,7 +34,7 @@ from graphloupe.record.trace import MEMORY_BUDGET
 
 
 class Rehearsal:
-    """A `Repeatable` call, from the state in `start`.
+    """A `Repeatable` call, from the state in `start` and the data in `intake`.
 
     `history` has the peaks of earlier calls: a result's by its path, and a tensor's by its id.
     `names` has the user's names for the state, where `start` lacks them.
@@ -45,6 +46,7 @@ class Rehearsal:
         args: Sequence[Any],
         named: Mapping[str, Any],
         start: Snapshot,
+        intake: Intake | None = None,
         history: Measurements | None = None,
         names: Reach | None = None,
     ) -> None:
@@ -53,7 +55,7 @@ class Rehearsal:
         self.unreached = 0
         """How many tensors it changed that the search for state had not found."""
         self._step, self._args, self._named = step, args, named
-        self._stage = _Stage(start)
+        self._stage = _Stage(start, intake or Intake(start, thorough=False))
         self._names = names or start.reach
         self._history = history or Measurements()
         self._trace: TorchTrace | None = None
@@ -63,12 +65,13 @@ class Rehearsal:
         stage, step, args, named = self._stage, self._step, self._args, self._named
         start = stage.require_start()
         bound = nests.leaves(Parameters(nests.signed(step)).bind(args, named))
+        stage.arguments |= {k: v for k, v in bound.items() if isinstance(v, torch.Tensor | float)}
         kept = [each for each in start.copies.kept.values() if not each.is_old]
         for each in kept:
             each.is_lent = True
         self._trace = trace = trace_call(
             lambda: stage.run(step, args, named),
-            arguments={k: v for k, v in bound.items() if isinstance(v, torch.Tensor | float)},
+            arguments=stage.arguments,
             reach=self._names,
             staged=stage.staged,
             copies=[(each.memory, each.values) for each in kept],
@@ -78,6 +81,8 @@ class Rehearsal:
             seconds=options.get("timeout"),
         )
         storages = {compat.storage_id(each.memory) for each in start.copies.kept.values()}
+        storages.update(map(compat.storage_id, filter(is_plain, stage.arguments.values())))
+        trace.remarks = stage.intake.remarks()
         self.unreached = trace.footprint.changed_outside(storages, set(start.copies.kept))
         self.saw_all = not trace.cut_short
         self._is_compiled = compat.has_compiled() and stage.met_compiled
@@ -124,7 +129,7 @@ class Rehearsal:
         trace.give_back_copies()
         for each in start.copies.kept.values():
             each.is_lent = False
-        self._stage.start = None
+        self._stage.let_go()
 
 
 class _Stage:
@@ -133,8 +138,11 @@ class _Stage:
     _witness: Witness
     _containers: Sequence[Any]
 
-    def __init__(self, start: Snapshot) -> None:
+    def __init__(self, start: Snapshot, intake: Intake) -> None:
         self.start: Snapshot | None = start
+        self.intake = intake
+        self.arguments: dict[str, Any] = {}
+        """The call's inputs by name. A run adds those that the step takes in by itself."""
         sizes = [each.values.nbytes for each in start.copies.kept.values()]
         self.is_small = sum(sizes) <= MEMORY_BUDGET
         self._made: set[int] = set()
@@ -143,6 +151,10 @@ class _Stage:
     def met_compiled(self) -> bool:
         """Whether the latest run called a compiled function."""
         return self._witness.may_have_run(compat.enters_compiled)
+
+    def let_go(self) -> None:
+        self.start = None
+        del self.intake
 
     def require_start(self) -> Snapshot:
         if self.start is None:
@@ -179,7 +191,11 @@ class _Stage:
         """Surround the step as its call was, and note which changes to variables are its own."""
         observers = [mode for mode in compat.dispatch_modes() if isinstance(mode, Observer)]
         self._made = observers[0].made if observers else set()
-        with self.require_start().ambient.entered(), self._witness.observing(self._containers):
+        with (
+            self.require_start().ambient.entered(),
+            self.intake.during(self.arguments),
+            self._witness.observing(self._containers),
+        ):
             yield
 
     def _holds_new_tensor(self, value: Any) -> bool:

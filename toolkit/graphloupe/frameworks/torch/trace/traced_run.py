@@ -17,6 +17,7 @@ from graphloupe.frameworks.torch.reach import Reach
 from graphloupe.frameworks.torch.trace import naming
 from graphloupe.frameworks.torch.trace.dataflow import Dataflow
 from graphloupe.frameworks.torch.trace.observer import eagerly, plainly
+from graphloupe.frameworks.torch.trace.recipes import Outside
 from graphloupe.frameworks.torch.trace.results import Results, held_by, local
 from graphloupe.frameworks.torch.trace.tracer import Stopped, Tracer
 from graphloupe.frameworks.torch.trace.undoing import Bindings, Footprint
@@ -80,6 +81,7 @@ class TracedRun:
                         flow.expect_weight(local(weight), ref)
             result = self._called(function)
             with plainly():
+                inputs = self._inputs(arguments) | inputs
                 self.tracer.peak_bytes = max(self.tracer.peak_bytes, flow.bytes_in_use())
                 self.results = Results(self.tracer, reach, arguments, inputs, before)
                 if self.reason:
@@ -94,7 +96,9 @@ class TracedRun:
         inputs: dict[int, str] = {}
         for name, value in arguments.items():
             if (tensor := local(value)) is not None:
-                inputs.setdefault(self.flow.bring_in(tensor, self.flow.ref(tensor), None), name)
+                id = self.flow.bring_in(tensor, self.flow.ref(tensor), None)
+                if id not in inputs and isinstance(leaf := self.flow.values[id].recipe, Outside):
+                    inputs[id], leaf.tensor = name, tensor
         return inputs
 
     def _called(self, function: Callable[[], Any]) -> Any:
