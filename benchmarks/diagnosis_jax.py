@@ -1,23 +1,44 @@
-"""What it costs to diagnose a jitted GPT-2 training step under `gl.watch`.
+"""What it costs to diagnose a jitted JAX training step under `gl.watch`, in healthy steps.
 
-    python -m benchmarks.diagnosis_jax [--layers 12] [--width 768] [--fault forward] [--show]
+    python -m benchmarks.diagnosis_jax [--models gpt2 llama resnet] [--faults forward ...]
+                                       [--depth] [--show]
 
-The time is this process's CPU time, from the failing call to a diagnosis whose fixes have been
-tried, less that of the call. A fix is tried jitted, so the step's own compile is shown beside it.
-Memory is the peak above that of the bare process. It runs on Linux.
+Each model has random weights, trains with AdamW, donates its state, and has a small faulty layer
+halfway up. The time is CPU time, from the failing call to a diagnosis whose fixes have been tried,
+less that of the call. Memory is the peak above that of the bare process, less the watch's one copy
+of the state. Each row has a process of its own, and counts only if the diagnosis has the right
+line and a verified fix. It runs on Linux, on the CPU.
 """
 
 from __future__ import annotations
 
 import argparse
+import multiprocessing
 import re
 import time
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 import graphloupe as gl
 from benchmarks import jax_models
+
+MOST_STEPS, MOST_MEMORY, MOST_FOR_DEPTH = 10, 1.3, 13
+MODELS, FAULTS = ("gpt2", "llama", "resnet"), ("forward", "backward", "update")
+SHALLOW = 4
+
+
+class Row(NamedTuple):
+    step: float
+    compile: float
+    diagnosis: float
+    """All three in seconds."""
+    healthy_bytes: int
+    bytes: int
+    right: bool
+    text: str
 
 
 def peak_bytes() -> int:
@@ -27,43 +48,74 @@ def peak_bytes() -> int:
     return int(kilobytes) * 1024
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=12)
-    parser.add_argument("--width", type=int, default=768)
-    parser.add_argument("--vocabulary", type=int, default=50_257)
-    parser.add_argument("--fault", choices=["forward", "backward"], default="forward")
-    parser.add_argument("--show", action="store_true")
-    options = parser.parse_args()
+def measure(name: str, fault: str, sizes: dict[str, int]) -> Row:
+    gl.explain(gl.watch(lambda x: jnp.sqrt(x).sum()), -jnp.ones(1))  # Loads the code of diagnosis.
     bare = peak_bytes()
-    params = jax_models.weights(options.layers, options.width, options.vocabulary)
-    function, state = jax_models.training(params, options.fault)
-    step, (ids, keep) = jax.jit(function), jax_models.batch(options.vocabulary)
-    seconds = []
+    model = getattr(jax_models, name)(**sizes)
+    function = jax_models.training(model, "" if fault == "update" else fault)[0]
+    healthy = jax.jit(function, donate_argnums=(0, 1))
+    function, (params, state, batch, keep) = jax_models.training(model, fault)
+    step = jax.jit(function, donate_argnums=(0, 1)) if fault == "update" else healthy
+    start = time.process_time()
+    step.lower(params, state, batch, keep).compile()
+    compile = time.process_time() - start
+    params, state, _ = jax.block_until_ready(healthy(params, state, batch, keep))
+    peak_bytes()
+    start = time.process_time()
     for _ in range(2):
-        start = time.process_time()
-        jax.block_until_ready(step(params, state, ids, keep))
-        seconds.append(time.process_time() - start)
-    compile, healthy, healthy_bytes = seconds[0] - seconds[1], seconds[1], peak_bytes() - bare
+        params, state, _ = jax.block_until_ready(healthy(params, state, batch, keep))
+    seconds, healthy_bytes = (time.process_time() - start) / 2, peak_bytes() - bare
+    copy = sum(each.nbytes for each in jax.tree.leaves((params, state)))
 
     start = time.process_time()
     try:
-        gl.watch(step, timeout=3600)(params, state, ids, keep.at[1].set(0))
+        gl.watch(step)(params, state, batch, keep if fault == "update" else keep.at[-1].set(0))
     except gl.NonFiniteError as error:
-        diagnosis = error.diagnosis
+        diagnosis, text = error.diagnosis, str(error)
     else:
-        raise SystemExit("The step did not fail.")
-    spent, memory = time.process_time() - start - healthy, (peak_bytes() - bare) / healthy_bytes
-    is_right = diagnosis.origin.source.text.endswith(f"# {options.fault}")
-    is_mended = any(fix.verified for fix in diagnosis.fixes)
-    print("| Step | Compile | Diagnosis | In steps | Memory | Right line | Tried fix |")
-    print("|---|---|---|---|---|---|---|")
-    print(
-        f"| {healthy:.2f} s | {compile:.1f} s | {spent:.1f} s | {spent / healthy:.1f} "
-        f"| {memory:.2f}× | {is_right} | {is_mended} |"
-    )
-    if options.show:
-        print(diagnosis)
+        raise AssertionError("the step did not fail")
+    spent, peak = time.process_time() - start - seconds, peak_bytes() - bare - copy
+    origin = diagnosis.origin if diagnosis else None
+    right = origin is not None and origin.source.text.endswith(f"# {fault}")
+    right = right and origin.phase == fault and any(fix.verified for fix in diagnosis.fixes)
+    return Row(seconds, compile, spent, healthy_bytes, peak, right, text)
+
+
+def apart(*args: Any) -> Row:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(measure, args)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=MODELS)
+    parser.add_argument("--faults", nargs="*", choices=FAULTS, default=FAULTS)
+    parser.add_argument("--depth", action="store_true", help="also compare two depths of GPT-2")
+    parser.add_argument("--show", action="store_true", help="print each diagnosis")
+    options = parser.parse_args()
+    for name in options.models:
+        for fault in options.faults:
+            row = apart(name, fault, {})
+            print(
+                f"{name} {fault}: a step takes {row.step:.2f} s and {row.healthy_bytes / 2**30:.2f}"
+                f" GiB, and {row.compile:.1f} s to compile; diagnosis "
+                f"{row.diagnosis / row.step:.1f} steps (target {MOST_STEPS}), memory "
+                f"{row.bytes / row.healthy_bytes:.2f}× (target {MOST_MEMORY}×), "
+                f"{'right' if row.right else 'WRONG'}",
+                flush=True,
+            )
+            if options.show or not row.right:
+                print(row.text)
+    for fault in options.faults if options.depth else ():
+        shallow, deep = (
+            apart("gpt2", fault, {"layers": layers, "width": 128, "vocabulary": 1000})
+            for layers in (SHALLOW, 10 * SHALLOW)
+        )
+        print(
+            f"depth {fault}: {shallow.diagnosis:.2f} s at {SHALLOW} layers, {deep.diagnosis:.2f} s "
+            f"at {10 * SHALLOW}; {deep.diagnosis / shallow.diagnosis:.1f}× (target "
+            f"{MOST_FOR_DEPTH}×), {'right' if shallow.right and deep.right else 'WRONG'}"
+        )
 
 
 if __name__ == "__main__":

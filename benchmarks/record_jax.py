@@ -28,9 +28,7 @@ def jax_rivals(layers: int) -> list[Callable[[], Any]]:
 
     from benchmarks import jax_models
 
-    params = jax_models.weights(layers, WIDTH, VOCABULARY)
-    step, state = jax_models.training(params)
-    args = params, state, *jax_models.batch(VOCABULARY)
+    step, args = jax_models.training(jax_models.gpt2(layers, WIDTH, VOCABULARY))
 
     def afresh(compile: Callable[[], Any]) -> Any:
         jax.clear_caches()

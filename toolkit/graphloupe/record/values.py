@@ -39,6 +39,12 @@ class Stats:
     def finite(self) -> bool:
         return not (self.nan or self.inf)
 
+    @property
+    def extremes(self) -> Array:
+        """The least and the greatest finite element, and one of each other kind that is there."""
+        kinds = (self.nan, math.nan), (self.posinf, math.inf), (self.neginf, -math.inf)
+        return np.array([self.min or 0.0, self.max or 0.0, *(x for count, x in kinds if count)])
+
     def __str__(self) -> str:
         counts = {"NaN": self.nan, "+Inf": self.posinf, "−Inf": self.neginf, "zero": self.zeros}
         parts = [f"{count:,} {kind}" for kind, count in counts.items() if count]
@@ -137,10 +143,14 @@ class HostValue:
         low, high, share = math.inf, -math.inf, 0.0
         with np.errstate(all="ignore"):
             for chunk in self._chunks():
-                zeros += int(np.count_nonzero(chunk == 0))
                 least, most = float(chunk.min()), float(chunk.max())
+                if math.isnan(least):
+                    nan += (here := int(np.count_nonzero(np.isnan(chunk))))
+                    if here == chunk.size:
+                        continue
+                if not (least > 0 or most < 0):
+                    zeros += int(np.count_nonzero(chunk == 0))
                 if not (math.isfinite(least) and math.isfinite(most)):
-                    nan += int(np.count_nonzero(np.isnan(chunk)))
                     posinf += int(np.count_nonzero(chunk == np.inf))
                     neginf += int(np.count_nonzero(chunk == -np.inf))
                     chunk = chunk[np.isfinite(chunk)]

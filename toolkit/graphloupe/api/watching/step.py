@@ -10,7 +10,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -47,6 +47,13 @@ from graphloupe.record.values import HostValue
 _LEAST_SECONDS = 120.0
 _MOST_CALLS = 30
 """By default, a failure may take the time of so many calls to explain."""
+
+
+@dataclass
+class _Returned:
+    """A call's result. A bad one is taken out, or the error's traceback would hold its memory."""
+
+    value: Any
 
 
 class Watched:
@@ -168,7 +175,7 @@ class Watched:
             self._holding.popitem()[1].retire()
         token, start = running.set(True), time.monotonic()
         try:
-            result = adapter.call(args, named)
+            returned = _Returned(adapter.call(args, named))
         except Exception as error:
             self._annotate(adapter, error)
             raise
@@ -176,16 +183,16 @@ class Watched:
             running.reset(token)
             self._seconds = time.monotonic() - start
         try:
-            self._check(adapter, result, self._name, partial(self._note, adapter, result, sampled))
+            self._check(adapter, returned, self._name, partial(self._note, adapter, sampled))
         except NonFiniteError:
             adapter.watch_updates(self._check_update)  # Earlier calls' gradients may still be used.
             raise
         adapter.watch_updates(self._check_update)
         self._passed = self.calls
         self._journal.changed.send()
-        return result
+        return returned.value
 
-    def _note(self, adapter: Step, result: Any, sampled: bool) -> None:
+    def _note(self, adapter: Step, sampled: bool, result: Any) -> None:
         try:
             adapter.note_in(self._journal, result, sampled=sampled)
         except Exception as error:  # The check matters more than the history.
@@ -211,22 +218,28 @@ class Watched:
 
     def _check_update(self, adapter: Adapter, name: str) -> None:
         if not self._quiet:
-            self._check(adapter, None, name)
+            self._check(adapter, _Returned(None), name)
 
     def _check(
-        self, adapter: Adapter, result: Any, name: str, note: Callable[[], None] = lambda: None
+        self,
+        adapter: Adapter,
+        returned: _Returned,
+        name: str,
+        note: Callable[[Any], None] = lambda result: None,
     ) -> None:
         """Pass the call that has just run, or else undo it, trace it and report it."""
         alarm = None
         try:
-            alarm = self._alarm(adapter, result)
-            note()
+            alarm = self._alarm(adapter, returned.value)
+            note(returned.value)
             if alarm:
+                if self._watch.action == "raise":
+                    returned.value = None
                 self._fail(adapter, alarm, name)
             else:
                 adapter.passed(self.calls)
         except KeyboardInterrupt as interrupt:
-            self._wind_up(adapter, result, name, alarm, interrupt)
+            self._wind_up(adapter, returned.value, name, alarm, interrupt)
 
     def _alarm(self, adapter: Adapter, result: Any) -> Alarm | None:
         alarm = self._alarm_among(adapter.suspects(result, self._limit))

@@ -6,6 +6,7 @@ last axis for its two parts, and a random key gains the axes of its data.
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -30,6 +31,7 @@ def is_key(dtype: Any) -> bool:
     return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
 
 
+@cache
 def carrier(dtype: Any) -> Carrier:
     if is_key(dtype):
         return Carrier("key", INT64, tuple(key_generator(dtype).key_shape))
@@ -49,13 +51,18 @@ def carrier(dtype: Any) -> Carrier:
     return Carrier("narrow", UINT8 if jnp.issubdtype(dtype, jnp.unsignedinteger) else INT8)
 
 
-def carried_type(aval: Any) -> tuple[DType, Index]:
-    """The dtype and shape of the tensor that stands for a JAX value."""
+def require_array(aval: Any) -> None:
+    """Refuse a reference or a token. Running an equation on one would write to the user's state."""
     if not isinstance(aval, jax.core.ShapedArray):
         raise UnsupportedError(
             f"a value of the type {aval} is not an array, so it cannot be imported.",
             "Pass arrays in and return new ones, in place of references and tokens.",
         )
+
+
+def carried_type(aval: Any) -> tuple[DType, Index]:
+    """The dtype and shape of the tensor that stands for a JAX value."""
+    require_array(aval)
     if not all(isinstance(size, int | np.integer) for size in aval.shape):
         raise UnsupportedError(f"the shape {aval.shape} is symbolic.", "Give fixed sizes.")
     _, dtype, tail = carrier(aval.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from types import CodeType
@@ -120,14 +120,14 @@ def donated(equation: Any) -> list[Any]:
     return [atom for atom, is_donated in given if is_donated]
 
 
-def without_donation(closed: Any) -> Any:
-    """A closed jaxpr that deletes none of its operands."""
-    equations = [
-        each.replace(params={**each.params, "donated_invars": (False,) * len(each.invars)})
-        if donated(each)
-        else each
-        for each in closed.eqns
-    ]
+def without_donation(closed: Any, but: Collection[Any] = ()) -> Any:
+    """A closed jaxpr that deletes no array, `but` those of these variables."""
+    allowed, equations = set(map(id, but)), []
+    for equation in closed.eqns:
+        if taken := set(map(id, donated(equation))):
+            flags = tuple(id(atom) in taken and id(atom) in allowed for atom in equation.invars)
+            equation = equation.replace(params={**equation.params, "donated_invars": flags})
+        equations.append(equation)
     return with_equations(closed, equations)
 
 

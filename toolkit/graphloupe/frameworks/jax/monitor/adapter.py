@@ -6,7 +6,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +57,13 @@ def _is_inexact(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
+class _Failed(NamedTuple):
+    paths: Sequence[str]
+    """The path of each leaf of a call's results and changed state."""
+    slots: Sequence[Slot]
+    """Those to put back."""
+
+
 class _JaxAdapter(Step):
     def __init__(self, step: Callable[..., Any]) -> None:
         self._step = step
@@ -79,6 +86,7 @@ class _JaxAdapter(Step):
         self._changed: list[Slot] = []
         self._written: list[Any] = []
         """What the call put in each of those slots."""
+        self._failed: _Failed | None = None
         self._spares: list[tuple[Any, Any]] = []
         self._lost = 0
         self._result: Any = None
@@ -156,7 +164,8 @@ class _JaxAdapter(Step):
         return self._weights.layers
 
     def value(self, layer: str, kind: TrackKind, latest: Callable[[], Any]) -> Value:
-        arrays = self._given_weights() if self._leaves and kind == "weight" else {}
+        has_run = self._leaves or self._failed
+        arrays = self._given_weights() if has_run and kind == "weight" else {}
         for path, array in arrays.items():
             if ".".join(path) == layer:
                 return value_of(array)
@@ -175,12 +184,22 @@ class _JaxAdapter(Step):
             if array.is_deleted():
                 refill(array, spare)
 
-    def capture(self) -> Repeatable:
-        self._revive()
+    def _as_failed(self) -> _Failed:
+        """What is needed of the call's results once they have been let go."""
+        if self._failed is not None:
+            return self._failed
         paths = [path for path, _ in named_leaves("[0]" if self._changed else "", self._result)]
+        spoilt = []
         for slot, value in zip(self._changed, self._written, strict=True):
             paths += [f"[1][{name!r}]" for name, _ in named_leaves(slot.name, value)]
-        past = Past(paths, self._history, self._previous)
+            # A new key with finite values is an entry in a log or a cache.
+            if not slot.is_new or not _is_finite(value):
+                spoilt.append(slot)
+        return _Failed(paths, spoilt)
+
+    def capture(self) -> Repeatable:
+        self._revive()
+        past = Past(self._as_failed().paths, self._history, self._previous)
         moment = self._before, self._host
         return JaxCall(self._step, *self._arguments, *moment, self._changed or None, past)
 
@@ -195,10 +214,10 @@ class _JaxAdapter(Step):
 
     def undo(self) -> Undone:
         self._revive()
-        for slot, value in zip(self._changed, self._written, strict=True):
-            # A new key with finite values is an entry in a log or a cache.
-            if not slot.is_new or not _is_finite(value):
-                slot.put_back()
+        self._failed = self._as_failed()
+        self._result, self._leaves, self._written = None, [], []  # As large as the model.
+        for slot in self._failed.slots:
+            slot.put_back()
         if self._host is not None:
             self._host.undo()
         lost = (
@@ -221,7 +240,10 @@ def _position_of_loss(result: Any, peaks: Mapping[int, float]) -> int:
 
 
 def _host(leaf: Any) -> Array:
-    is_known = isinstance(leaf, jax.Array | float | np.generic | np.ndarray)
+    """Numbers that a watch judges as it would the leaf, while an array stays on its device."""
+    if isinstance(leaf, jax.Array):
+        return value_of(leaf).stats().extremes
+    is_known = isinstance(leaf, float | np.generic | np.ndarray)
     return to_host(leaf) if is_known else host_array(leaf, "a result")
 
 

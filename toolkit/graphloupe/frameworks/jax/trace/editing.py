@@ -154,7 +154,7 @@ def run_trial(
     `nodes` made the results in the original call.
     """
     closed, taps = tapped(traced.closed)
-    arrays = as_called(closed, traced.operands())
+    arrays = as_called(closed, traced.operands(), donating=True)
     # What Python reads comes first, and a change may alter how much that is.
     names = [*(read.title for read in traced.reads), *titles]
     results, added = arrays[: len(names)], arrays[len(names) :]

@@ -21,15 +21,17 @@ from graphloupe.diagnose.snapshot import Diagnosable
 from graphloupe.frameworks.jax import compat
 from graphloupe.frameworks.jax.arrays import from_host, to_host
 from graphloupe.frameworks.jax.trace.editing import retraced, run_trial
+from graphloupe.frameworks.jax.trace.measuring import Measures
 from graphloupe.frameworks.jax.trace.nodes import Nodes
-from graphloupe.frameworks.jax.trace.opening import may_have_flushed, open_step
+from graphloupe.frameworks.jax.trace.opening import open_step
 from graphloupe.frameworks.jax.trace.replaying import replay
 from graphloupe.frameworks.jax.trace.sites import Site
+from graphloupe.frameworks.jax.trace.spares import Spares, return_freed_memory
 from graphloupe.frameworks.jax.trace.state import State
-from graphloupe.frameworks.jax.trace.steps import Variable
+from graphloupe.frameworks.jax.trace.steps import Ran, Variable
 from graphloupe.frameworks.jax.trace.tracing import Traced
 from graphloupe.frameworks.jax.trace.values import value_of
-from graphloupe.frameworks.jax.trace.walking import Ran, Walk
+from graphloupe.frameworks.jax.trace.walking import Walk
 from graphloupe.frameworks.jax.translate.running import as_called, settings
 from graphloupe.ir import progress
 from graphloupe.ir.provenance import here
@@ -89,15 +91,16 @@ class JaxTrace(Diagnosable):
     ) -> None:
         self.traced, self.staged = traced, staged
         self.call: int | None = None
+        return_freed_memory()
         self.operands = traced.operands()
         """An array for each input of the jaxpr."""
         self.given = {id(leaf): node for node, leaf in enumerate(traced.arguments.examples)}
         """The input node of each of the call's leaves, by its `id`."""
+        self._spares = Spares(traced.arguments.examples, self.operands)
         traced.keep(self.operands)
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
         self._wide = compat.has_wide_types()
-        self._measured: dict[Variable, Stats] = {}
-        self._flushed: set[Ran] = set()
+        self._measures = Measures()
         self._kept: dict[int, Any] = {}
         self._opened: dict[int, Graph | None] = {}
         self._walk = self._walked()
@@ -120,10 +123,10 @@ class JaxTrace(Diagnosable):
             with self._running():
                 walk.run(self.traced.closed, self.operands, site)
                 if walk.is_lopsided:
-                    self._measured.clear()
+                    self._measures = Measures()
                     walk.run(self.traced.closed, self.operands, site)
         except UnavailableError as error:
-            known = _so_far(walk.steps, self._measured)
+            known = self._measures.so_far(walk.steps)
             raise UnavailableError(error.fact, f"{known} {error.remedy}".strip()) from None
         self._deadline = math.inf
         return walk
@@ -142,12 +145,8 @@ class JaxTrace(Diagnosable):
             self._deadline = math.inf
 
     def _measure(self, step: Ran, operands: Sequence[Any], arrays: Sequence[Any]) -> None:
-        for variable, array in zip(step.results, arrays, strict=True):
-            if variable.repeats is None:
-                stats = self._measured[variable] = value_of(array).stats()
-                if stats.zeros and may_have_flushed(step, operands, array):
-                    self._flushed.add(step)
-        self._keep_time(counted(len(self._measured), "value"))
+        self._measures.note(step, operands, arrays)
+        self._keep_time(counted(len(self._measures.stats), "value"))
 
     def _name_results(self, title: Callable[[str], str | None] | None) -> list[int]:
         """Name the jaxpr's outputs, and give the positions of those that are the call's results."""
@@ -189,7 +188,7 @@ class JaxTrace(Diagnosable):
     @cached_property
     def _stats(self) -> dict[int, Stats]:
         return {
-            id: self._measured.get(variable) or self.value(id).stats()
+            id: self._measures.stats.get(variable) or self.value(id).stats()
             for id, variable in enumerate(self._nodes.variables)
         }
 
@@ -267,7 +266,7 @@ class JaxTrace(Diagnosable):
     def opened(self, node: int) -> Graph | None:
         if node not in self._opened and (step := self._nodes.steps.get(node)):
             operands = [self.graph[arg] for arg in self.graph[node].args]
-            flushing = step in self._flushed
+            flushing = step in self._measures.flushed
             self._opened[node] = open_step(step, self.graph[node], operands, flushing=flushing)
         return self._opened.get(node)
 
@@ -292,7 +291,8 @@ class JaxTrace(Diagnosable):
                 again = retraced(self.traced, changes)
             first = len(self.titles) - len(self.traced.results.paths)
             nodes = [self.graph[id] for id in self.graph.outputs[first:]]
-            failed, readings = run_trial(again, self.titles[first:], nodes)
+            with self._spares.set_aside():
+                failed, readings = run_trial(again, self.titles[first:], nodes)
         name = self.recording.name
         return Retried(failed, readings, lambda: JaxTrace(again, name, None, self.staged))
 
@@ -301,21 +301,3 @@ class JaxTrace(Diagnosable):
         with self._running():
             made = as_called(self.traced.closed, list(map(self._alive, self._walk.inputs)))
         return [made[at] for at in self._shown]
-
-
-def _so_far(steps: Sequence[Ran], stats: Mapping[Variable, Stats]) -> str:
-    """What a run that ended early had seen, and where its evidence ends."""
-
-    def place(step: Ran) -> str:
-        within = f" in {step.site.scope}" if step.site.scope else ""
-        line = f" ({step.site.source.place})" if step.site.source else ""
-        return step.primitive + within + line
-
-    def has_nan(step: Ran) -> bool:
-        return any(stats[each].nan for each in step.results if each in stats)
-
-    if not steps:
-        return ""
-    first = next(filter(has_nan, steps), None)
-    seen = f"The first to hold a NaN was {place(first)}." if first else "No value held a NaN yet."
-    return f"The evidence ends at {place(steps[-1])}. {seen}"

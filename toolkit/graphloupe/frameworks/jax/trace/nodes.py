@@ -13,10 +13,10 @@ import numpy as np
 from graphloupe.frameworks.jax.arrays import carried_type, carrier, to_host
 from graphloupe.frameworks.jax.trace.gradients import origins
 from graphloupe.frameworks.jax.trace.modules import in_modules
-from graphloupe.frameworks.jax.trace.steps import ROW, STACK, Variable
+from graphloupe.frameworks.jax.trace.steps import ROW, STACK, Ran, Variable
 from graphloupe.frameworks.jax.trace.tracing import Traced
 from graphloupe.frameworks.jax.trace.values import value_of
-from graphloupe.frameworks.jax.trace.walking import Outline, Ran, Walk
+from graphloupe.frameworks.jax.trace.walking import Outline, Walk
 from graphloupe.frameworks.jax.translate.running import on_host
 from graphloupe.ir.dtypes import cast
 from graphloupe.ir.provenance import Origin

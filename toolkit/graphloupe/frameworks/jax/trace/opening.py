@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 
 from graphloupe.frameworks.common.rules import NoRule, translating
 from graphloupe.frameworks.jax.arrays import carried_type
-from graphloupe.frameworks.jax.trace.steps import ROW, STACK
-from graphloupe.frameworks.jax.trace.values import is_on_host
-from graphloupe.frameworks.jax.trace.walking import Ran
+from graphloupe.frameworks.jax.trace.steps import ROW, STACK, Ran
 from graphloupe.frameworks.jax.translate import rules
 from graphloupe.ir import leaves
 from graphloupe.ir.program import flatten
@@ -49,15 +44,3 @@ def _translated(step: Ran, args: Sequence[Tensor], rank: int, flushing: bool) ->
         raise NoRule
     types = [carried_type(variable.aval) for variable in step.results]
     return rules.translate(step.equation, args, types, flushing=flushing)
-
-
-def may_have_flushed(step: Ran, operands: Sequence[Any], result: Any) -> bool:
-    """Whether a step made 0 of finite operands that are not 0, where XLA has no subnormals."""
-    if step.primitive not in rules.SHRINKING or result.dtype.kind in "iubc":
-        return False
-    if not is_on_host(result):
-        return False
-    vanished = np.asarray(result) == 0
-    for operand in map(np.asarray, operands):
-        vanished = vanished & (operand != 0) & np.isfinite(operand)
-    return bool(vanished.any())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +54,15 @@ class Step:
     results: Sequence[Variable]
     equation: Any = None
     turn: int = 0
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Ran(Step):
+    """A step that can be run again: `run` takes its operands' arrays and lists its results."""
+
+    run: Callable[..., Sequence[Any]]
+    turns: tuple[int, int] | None = None
+    """For a stretch of a loop, its first turn and the one after its last."""
 
 
 def holds_any(equation: Any, primitives: Sequence[str]) -> bool:

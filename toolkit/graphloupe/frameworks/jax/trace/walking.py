@@ -2,15 +2,15 @@
 
 Calls are entered, and a `cond` takes its branch. A short loop is walked whole. Of a long one, only
 the first turn and those where NaN or Inf begins are walked; each stretch between them is one step.
-An array is let go after its last use. The recursion follows the nesting of the user's functions.
+Steps run only when the walk needs a value, or at its end, so that their order can be chosen. The
+recursion follows the nesting of the user's functions.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,28 +20,17 @@ from jax.extend import core
 
 from graphloupe.frameworks.common.errors import UnsupportedError
 from graphloupe.frameworks.jax import compat
+from graphloupe.frameworks.jax.arrays import require_array
+from graphloupe.frameworks.jax.trace.kernels import run_equation
 from graphloupe.frameworks.jax.trace.loops import NEVER, Scan, While, unbatched
+from graphloupe.frameworks.jax.trace.replaying import Held, Task, execute
 from graphloupe.frameworks.jax.trace.sites import Site, is_users, site_of
-from graphloupe.frameworks.jax.trace.steps import ROW, STACK, Step, Variable, computation, passed_on
+from graphloupe.frameworks.jax.trace.steps import ROW, STACK, Ran, Variable, computation, passed_on
 from graphloupe.record.errors import UnavailableError
 
 MOST_WALKED = 5000
 """A loop of more equations than this, over all its turns, is walked only in part."""
 _MOST_SHARED_TURNS = 8
-
-
-@dataclass(eq=False, slots=True, kw_only=True)
-class Ran(Step):
-    """A step that can be run again: `run` takes its operands' arrays and lists its results."""
-
-    run: Callable[..., Sequence[Any]]
-    turns: tuple[int, int] | None = None
-    """For a stretch of a loop, its first turn and the one after its last."""
-
-
-class Held(NamedTuple):
-    variable: Variable
-    array: Any
 
 
 Observe = Callable[[Ran, Sequence[Any], Sequence[Any]], None]
@@ -59,7 +48,7 @@ class Walk:
     """The steps of one call of a jaxpr, in order."""
 
     def __init__(self, observe: Observe) -> None:
-        self._observe, self._bind = observe, compat.bind
+        self._observe, self._bind = observe, run_equation
         self._scan_of, self._while_of = cache(Scan), cache(While)
         self._troubled: dict[Any, set[int]] = {}
         """The rows at which a scan went bad. A forward scan shares them with its backward twin."""
@@ -69,6 +58,7 @@ class Walk:
     def run(self, closed: Any, arrays: Sequence[Any], site: Site) -> None:
         """Walk the jaxpr afresh, with what earlier walks have found out about its scans."""
         self.steps: list[Ran] = []
+        self._tasks: dict[Ran, Task] = {}
         self.inputs = [Variable(aval) for aval in closed.in_avals]
         self.is_lopsided, self._allowance = False, MOST_WALKED
         self._rows: dict[Variable, dict[int, Variable]] = {}
@@ -76,6 +66,17 @@ class Walk:
         self._forward: dict[Any, Sequence[Variable]] = {}
         operands = list(map(Held, self.inputs, arrays))
         self.outputs = [each.variable for each in self._inline(closed, operands, site, root=True)]
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        for step, task in execute(self._tasks):
+            self._observe(step, _arrays(task.operands), _arrays(task.results))
+
+    def _values(self, held: Sequence[Held]) -> list[Any]:
+        """The arrays that the walk needs to find its way."""
+        if any(each.array is None for each in held):
+            self._catch_up()
+        return _arrays(held)
 
     def leaves(self, arrays: Sequence[Any]) -> dict[Variable, Any]:
         """The value of each input, given these, and of each constant."""
@@ -124,7 +125,7 @@ class Walk:
         if name == "custom_linear_solve":
             return self._inline(*compat.solver(equation, args), site.within("solve"))
         if name == "cond":
-            taken = min(max(int(args[0].array), 0), len(params["branches"]) - 1)
+            taken = min(max(int(self._values(args[:1])[0]), 0), len(params["branches"]) - 1)
             inner = site if compat.is_by_platform(equation) else site.within(f"cond/branch {taken}")
             return self._inline(params["branches"][taken], args[1:], inner)
         _refuse_side_effects(equation, site)
@@ -139,6 +140,8 @@ class Walk:
     def _primitive(self, equation: Any, args: list[Held], site: Site) -> list[Held]:
         operands = [each.variable for each in args]
         results = [Variable(variable.aval) for variable in equation.outvars]
+        for variable in (*operands, *results):
+            require_array(variable.aval)
         run = partial(self._bind, equation)
         step = Ran(equation.primitive.name, site, operands, results, equation, run=run)
         repeated = passed_on(step) if results else ()
@@ -155,12 +158,14 @@ class Walk:
     def _take(
         self, step: Ran, args: Sequence[Held], arrays: Sequence[Any] | None = None
     ) -> list[Held]:
-        """Add a step, and run it unless its `arrays` are at hand."""
-        operands = _arrays(args)
-        arrays = step.run(*operands) if arrays is None else arrays
+        """Add a step. It is run later, unless its `arrays` are at hand."""
         self.steps.append(step)
-        self._observe(step, operands, arrays)
-        return list(map(Held, step.results, arrays))
+        if arrays is not None:
+            self._observe(step, _arrays(args), arrays)
+            return list(map(Held, step.results, arrays))
+        results = list(map(Held, step.results))
+        self._tasks[step] = Task(args, results)
+        return results
 
     def _turn(self, body: Any, args: Sequence[Held], site: Site, share: int) -> list[Held]:
         """Walk one of `share` turns, which divide the allowance for loops inside among them."""
@@ -173,7 +178,7 @@ class Walk:
         self, name: str, loop: Scan | While, turns: tuple[int, int], args: list[Held], site: Site
     ) -> tuple[int, list[Held]]:
         """Run some turns as one step. Give the turn at which it stopped, and its results."""
-        stretch = loop.run(*turns, *_arrays(args))
+        stretch = loop.run(*turns, *self._values(args))
         turns, arrays = (turns[0], stretch.stop), [*stretch.carry, *stretch.stacks]
 
         def run(*operands: Any) -> list[Any]:
@@ -214,7 +219,7 @@ class Walk:
         loop = self._scan_of(equation)
         if _size([equation]) <= self._allowance:
             return set(range(loop.length))
-        onsets = loop.run(0, loop.length, *_arrays(args)).onsets
+        onsets = loop.run(0, loop.length, *self._values(args)).onsets
         own = {loop.row(turn) for turn in _with_forerunners(onsets)}
         shared = self._troubled.setdefault((site.source, loop.length), set())
         if len(shared) < _MOST_SHARED_TURNS and not own <= shared:
@@ -242,13 +247,13 @@ class Walk:
     def _while(self, equation: Any, args: list[Held], site: Site) -> list[Held]:
         asked, constants, carry = compat.while_operands(equation, args)
         loop, body = self._while_of(equation), equation.params["body_jaxpr"]
-        length, _, _, onsets = loop.run(0, NEVER, *_arrays(args))
+        length, _, _, onsets = loop.run(0, NEVER, *self._values(args))
         walked, share = {0, *_with_forerunners(onsets)}, 1 + 2 * len(onsets)
         if length * _size(body.eqns) <= self._allowance:
             # Without XLA's fusions the turns round otherwise, and there may be a few more.
             walked, share = set(range(2 * length + 1)), max(length, 1)
         turn, limit = 0, min(10 * length + 1000, NEVER)
-        while loop.goes_on(*_arrays([*asked, *constants, *carry])):
+        while loop.goes_on(*self._values([*asked, *constants, *carry])):
             if turn in walked:
                 inner = site.within(f"while/step {turn}")
                 turn, carry = turn + 1, self._turn(body, [*constants, *carry], inner, share)
@@ -276,10 +281,8 @@ class Outline(Walk):
         _refuse_side_effects(equation, site)
         return self._primitive(equation, args, site)
 
-    def _take(
-        self, step: Ran, args: Sequence[Held], arrays: Sequence[Any] | None = None
-    ) -> list[Held]:
-        return super()._take(step, args, [None] * len(step.results))
+    def _catch_up(self) -> None:
+        self._tasks.clear()
 
 
 def _arrays(held: Iterable[Held]) -> list[Any]:

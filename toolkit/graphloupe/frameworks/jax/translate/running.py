@@ -16,6 +16,7 @@ from graphloupe.frameworks.jax.arrays import carrier, from_host, to_host
 from graphloupe.frameworks.jax.compat import (
     bind,
     called,
+    opened,
     quietened,
     scan_operands,
     wide_types,
@@ -80,9 +81,13 @@ def _unfused_scan(equation: Any, args: list[Any]) -> list[Any]:
     return [*carry, *stacks]
 
 
-def as_called(closed: Any, operands: Sequence[Any]) -> list[Any]:
-    """Run a jaxpr on its device, compiled where it is jitted. It prints and donates nothing."""
-    return list(core.jaxpr_as_fun(without_donation(quietened(closed)))(*operands))
+def as_called(closed: Any, operands: Sequence[Any], *, donating: bool = False) -> list[Any]:
+    """Run a jaxpr on its device, compiled where it is jitted. It prints nothing.
+
+    It deletes no array, but if `donating`, those of `operands` that the user's call donates.
+    """
+    spent = opened(closed)[0].invars if donating else ()
+    return list(core.jaxpr_as_fun(without_donation(quietened(closed), spent))(*operands))
 
 
 def jaxpr_runner(closed: Any) -> Runner:
