@@ -98,6 +98,11 @@ TYPED = {
         "loss = z.masked_fill(hidden, -torch.inf).softmax(1)[:, 0].sum()",
         "-1e9 in place of -torch.inf",
     ),
+    "no legal action": (
+        "s = torch.where(y[:, None] * x > 0, z, -torch.inf)\n"
+        "loss = (s.logsumexp(1) - s[:, 0]).mean()",
+        "-1e9 in place of -torch.inf",
+    ),
     "no labels": ("none = y * 0 - 100\nloss = F.cross_entropy(z, none)", 'reduction="sum") / '),
     "an empty selection": ("loss = z[y > 5].square().mean()", "max("),
     "equal eigenvalues": (
@@ -229,6 +234,24 @@ def test_an_epsilon_that_rewards_data_on_a_pole_is_not_recommended(tmp_path):
 def test_an_epsilon_for_the_logarithm_of_a_feature_is_offered(tmp_path):
     body = "loss = model(torch.log(x.relu())).square().mean()"
     assert "x.relu() + 1e-12" in diagnosis_of(tmp_path, training(body)).fixes[0].text
+
+
+def test_a_log_variance_is_capped_once_for_all_its_readers(tmp_path):
+    body = "logvar = z * 0 + 150\nnoise = torch.exp(0.5 * logvar)\n"
+    program = training(f"{body}loss = noise.square().mean() + logvar.exp().mean()")
+    diagnosis = diagnosis_of(tmp_path, program)
+    assert not diagnosis.others
+    capped = "torch.clamp_max(z * 0 + 150, 10)"
+    assert any(fix.verified and capped in fix.text for fix in diagnosis.fixes)
+    assert trains(tmp_path, program.replace("z * 0 + 150", capped))
+
+
+def test_a_rate_is_made_positive_before_a_library_adds_its_epsilon(tmp_path):
+    program = training("loss = F.poisson_nll_loss(z, x.abs(), log_input=False)")
+    diagnosis = diagnosis_of(tmp_path, program)
+    assert "because z[" in diagnosis.headline
+    assert "F.softplus(model(x))" in diagnosis.fixes[0].text
+    assert trains(tmp_path, followed(program, diagnosis))
 
 
 def test_a_zero_among_many_factors_is_no_mask(tmp_path):

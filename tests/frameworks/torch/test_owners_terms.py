@@ -79,3 +79,63 @@ def test_the_weight_that_a_recurrence_grows_by_is_named():
     diagnosis = gl.explain(gl.watch(lambda x: model["rnn"](x)[0]), torch.ones(15, 1))
     assert "products with rnn.weight_hh_l0" in diagnosis.headline
     assert diagnosis.fixes[0].text.startswith("Make rnn.weight_hh_l0 smaller")
+
+
+def test_a_division_in_a_backward_function_is_told_in_its_own_words():
+    class Length(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            size = x.square().sum(-1, keepdim=True).sqrt()
+            ctx.save_for_backward(x, size)
+            return size
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, size = ctx.saved_tensors
+            return grad * x / size
+
+    def slope(x):
+        return torch.autograd.grad(Length.apply(x).sum(), x)
+
+    diagnosis = gl.explain(gl.watch(slope), torch.tensor([[1.0, 2], [0, 0]], requires_grad=True))
+    assert "grad * x was divided by 0 (size) in a backward pass" in diagnosis.headline
+    assert "+ 1e-12).sqrt()" in diagnosis.fixes[0].text
+
+
+def test_a_masks_own_inf_is_no_fault_beside_a_nan():
+    def policy(scores, legal):
+        return torch.where(legal, scores, -torch.inf).log_softmax(1)
+
+    legal = torch.tensor([[True, False], [False, False]])
+    diagnosis = gl.explain(gl.watch(policy), torch.ones(2, 2), legal)
+    assert "row 1 of legal is all False" in diagnosis.headline
+    assert not diagnosis.others
+
+
+def test_a_librarys_inner_steps_are_not_named():
+    step = gl.watch(lambda x, y: torch.corrcoef(torch.stack([x, y])))
+    headline = gl.explain(step, torch.arange(4.0), torch.full((4,), 3.0)).headline
+    assert headline.endswith("corrcoef divided by 0, because y does not vary.")
+
+
+def test_an_optimizers_zero_state_is_followed_to_the_data():
+    layer = nn.Linear(2, 1)
+    optimizer = torch.optim.RMSprop(layer.parameters(), eps=0)
+
+    def step(x):
+        layer(x).sum().backward()
+        optimizer.step()
+
+    diagnosis = gl.explain(gl.watch(step), torch.tensor([[1.0, 0], [2, 0], [3, 0]]))
+    assert diagnosis.headline.endswith("because column 1 of x is all 0.")
+
+
+def test_a_nan_in_a_masked_slot_of_a_cache_is_said_to_get_past_the_mask():
+    cache, keep = torch.tensor([[[1.0, 2], [torch.nan, 0]]]), torch.tensor([[True, False]])
+
+    def attend(q):
+        return nn.functional.scaled_dot_product_attention(q, q, cache, attn_mask=keep)
+
+    diagnosis = gl.explain(gl.watch(attend), torch.ones(1, 2, 2))
+    assert "a mask's weight of 0 does not keep it out" in diagnosis.headline
+    assert diagnosis.fixes

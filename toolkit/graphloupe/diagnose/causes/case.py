@@ -244,7 +244,9 @@ class Case:
             by_where = self.mask is not None and self.mask.node is not None
             skipped = "a branch that `where`" if by_where else "an element that the result"
             headline += f", in {skipped} skips but its gradient does not"
-        elif self.because:
+        if self.because and (
+            Cause.MASKED_GRADIENT not in self.causes or Cause.LOST_CONSTANT in self.causes
+        ):
             headline += f", because {listed(list(dict.fromkeys(self.because))[:3])}"
         positions = self._positions()
         links = self._links(positions)

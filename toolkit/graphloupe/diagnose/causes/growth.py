@@ -202,4 +202,9 @@ def _name_the_root(case: Case, trail: Sequence[Clue], small: bool) -> None:
         size = abs(evidence.value(clue.element))
         if (size < 1 / _ORDINARY if small else size > _ORDINARY) and clue.node.op != "constant":
             case.state_value(clue)
-            return
+            break
+    if (raised := next((clue for clue in trail[1:] if clue.node.op == "exp"), None)) and not small:
+        formula, value = (say(evidence, raised.element) for say in (naming.formula, naming.figure))
+        case.say(raised, f"{case.call(raised)} made it huge.", f"{formula} = {value}.")
+        if Cause.OVERFLOW in trail[0].causes:
+            case.because.append(f"it grew from {formula}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,7 +23,7 @@ from graphloupe.diagnose.causes.precision import check_rounding
 from graphloupe.diagnose.causes.probing import probe
 from graphloupe.diagnose.causes.state import check_running_statistics, check_uninitialised
 from graphloupe.diagnose.causes.wrapping import check_wrapping
-from graphloupe.diagnose.causes.zeros import explain_zero, report_lost
+from graphloupe.diagnose.causes.zeros import explain_zero, named_operand, report_lost
 from graphloupe.diagnose.search.evidence import Element, Evidence, reads_data
 from graphloupe.diagnose.search.survey import Path, carriers, path_from, turning_point
 from graphloupe.diagnose.wording import naming, places
@@ -170,12 +171,14 @@ def _singularity(case: Case, clue: Clue, hazard: Hazard, rebirths: int) -> None:
     operands = evidence.operands(clue.element)
     formula, value = naming.formula(evidence, clue.element), naming.figure(evidence, clue.element)
     case.blame(clue, hazard.cause, f"{formula} = {value}")
-    if node.phase == "backward":
+    if node.phase == "backward" and not naming.is_by_hand(case.recording, node):
         case.what = f"{case.call(clue)} met {hazard.text}"
     elif node.op in ("divide", "floor_divide", "remainder") and hazard.blame == (1,):
         written = naming.sides(node.source) if evidence.opened else None
         case.what = f"{written[0] if written else case.call(operands[0])} was divided by 0"
         case.what += f" ({written[1]})" if written else ""
+        if within := re.fullmatch(r"the [a-z ]+ in ([\w.]+) was divided by 0", case.what):
+            case.what = f"{within[1]} divided by 0"  # Its own steps mean nothing to its caller.
     else:
         where = (
             naming.place(node.source, node.source)
@@ -243,6 +246,8 @@ def _plain_value(case: Case, clue: Clue) -> None:
         end = case.add(source, end)
     if check_spectrum(case, end):
         return
+    if end.node.op == "add" and (given := named_operand(case, end)) is not None:
+        end = given if evidence.value(given.element) * evidence.value(end.element) > 0 else end
     if end.node.op != "constant" or end.node.shape:
         case.because.append(f"{case.element_name(end)} is {naming.figure(evidence, end.element)}")
         case.state_value(end, innocent=True)
@@ -254,6 +259,11 @@ def _singular_gradient(case: Case, clue: Clue) -> None:
     if node.phase != "backward" or node.gradient_of is None or solver_of(node):
         return
     forward = evidence.trace.node(node.gradient_of)
+    if naming.is_by_hand(case.recording, node):
+        if evidence.forward_is_finite(forward):
+            case.blame(clue, Cause.SINGULAR_GRADIENT)
+            case.what += " in a backward pass that was written by hand" * (case.origin is clue)
+        return
     aligned, at = forward.shape == node.shape, Element(forward.id, clue.element.at)
     shown = aligned and forward.op != "foreign"
     if evidence.opened and not shown and not evidence.forward_is_finite(forward):

@@ -227,7 +227,7 @@ def check_ignored(case: Case, path: Sequence[Clue]) -> None:
     for clue, child in zip_longest(path, path[1:]):
         if not math.isnan(evidence.value(clue.element)):
             continue
-        for zero in _zero_partners(evidence, clue, child):
+        for zero in _zero_partners(evidence, clue, child, Cause.BAD_INPUT in case.causes):
             if clue.node.phase == "backward" and _masked_gradient(case, clue, zero):
                 return
             # A zero can only have been meant for this element if nothing has mixed it with others.
@@ -240,7 +240,8 @@ def check_ignored(case: Case, path: Sequence[Clue]) -> None:
                 and not case.mask
             ):
                 case.add(zero, clue)
-                case.mask = Mask(evidence.node(zero))
+                # The weights of a matrix product have another shape than what they leave out.
+                case.mask = Mask(evidence.node(zero) if clue.node.op == "multiply" else None)
                 _zero_does_not_cancel(case, clue, zero)
 
 
@@ -249,6 +250,10 @@ def _zero_does_not_cancel(case: Case, product: Clue, zero: Element) -> None:
     let_out = Cause.BAD_INPUT in case.causes or case.origin is product
     if not let_out or masking(case.evidence, zero) is None:
         return
+    if product.node.op != "multiply":
+        case.what += ", and a mask's weight of 0 does not keep it out"
+        case.say(product, "A weight of 0 masks nothing.", "In the matrix product, 0 · NaN is NaN.")
+        return
     case.what += f", and multiplying by {case.call(zero)} does not mask it"
     if case.origin is not product:
         factor = naming.indexed(case.call(zero), zero.at)
@@ -256,12 +261,14 @@ def _zero_does_not_cancel(case: Case, product: Clue, zero: Element) -> None:
         case.say(product, "Multiplying by 0 masks nothing.", text)
 
 
-def _zero_partners(evidence: Evidence, clue: Clue, child: Clue | None) -> list[Element]:
+def _zero_partners(
+    evidence: Evidence, clue: Clue, child: Clue | None, bad_data: bool
+) -> list[Element]:
     terms = evidence.terms(clue.element)
     if clue.node.op in ("multiply", "divide"):
         factors = terms.operands[: 1 if clue.node.op == "divide" else 2]
         return [operand.element() for operand in factors if operand.values[0] == 0]
-    if terms.how == "dot" and child is not None and clue.node.phase == "backward":
+    if terms.how == "dot" and child is not None and (clue.node.phase == "backward" or bad_data):
         for bad, other in (terms.operands, terms.operands[::-1]):
             spoilt = ~np.isfinite(bad.values)
             if spoilt.any() and not other.values[spoilt].any():

@@ -77,6 +77,8 @@ def explain_zero(case: Case, start: Clue) -> Clue | None:
         for clue in plain
         if clue.node.phase != "backward" and (clue.node.op != "constant" or clue.node.shape)
     ]
+    if case.origin.node.phase == "update":  # An optimizer's state is 0 only as its gradient is.
+        plain.sort(key=lambda clue: clue.node.is_state)
     if plain and absorbed is None and not explained and not check_spectrum(case, plain[0]):
         _truly_zero(case, plain[0])
     if gradients and absorbed is None and not explained:
@@ -121,18 +123,32 @@ def _truly_zero(case: Case, clue: Clue) -> None:
     ends = _all_terms(evidence, above[at::-1]) if at else []
     case.state_value(clue, innocent=True)
     alike = len(set(ends)) > 1 and all(each.id == clue.node.id for each in ends)
-    if zeros_given := (_zero_block(evidence, clue) if at else []) or (ends if alike else []):
+    if alike and (constant := _unvarying(case, clue, ends)):
+        fact = f"{constant} does not vary"
+        case.say(above[at], f"{fact},", "so its spread is 0.")
+    elif zeros_given := (_zero_block(evidence, clue) if at else []) or (ends if alike else []):
         fact = f"{naming.part(case.recording, clue.node, zeros_given)} is all 0"
         case.say(above[at], f"{fact},", f"so {_total(case, above[: at + 1])} is 0.")
         if clue.node.op == "shared" and case.trouble is None and _is_normalised(case):
             case.trouble = Trouble("zero-weights", clue.node)
     else:
         fact = f"{case.element_name(clue)} is {'False' if clue.node.dtype == BOOL else 0}"
-        if (given := _named_operand(case, clue)) is not None:
+        if (given := named_operand(case, clue)) is not None:
             fact = f"{case.element_name(given)} is {naming.figure(evidence, given.element)}"
         if len(set(ends)) > 1:
             fact = f"every term of the {_fold_name(evidence, above[at])} is 0 (in one, {fact})"
     case.because.insert(0, fact)
+
+
+def _unvarying(case: Case, clue: Clue, ends: Sequence[Element]) -> str | None:
+    """If these zeros are equal values less their mean, inside a library: the name of the values."""
+    evidence = case.evidence
+    if clue.node.op != "subtract" or naming.quote(case.recording, clue.node):
+        return None
+    values = [through_copies(evidence, evidence.operands(each)[0]) for each in ends]
+    if len({(each.id, evidence.value(each)) for each in values}) > 1 or len(set(values)) < 2:
+        return None
+    return naming.part(case.recording, evidence.node(values[0]), values)
 
 
 def _zero_block(evidence: Evidence, clue: Clue) -> list[Element]:
@@ -168,7 +184,7 @@ def _is_normalised(case: Case) -> bool:
     return origin.phase == "forward" and origin.id not in case.evidence.from_arguments
 
 
-def _named_operand(case: Case, clue: Clue) -> Clue | None:
+def named_operand(case: Case, clue: Clue) -> Clue | None:
     """For a step of a library's with no name, such as `1 − x`, the user's own tensor `x`."""
     evidence, node = case.evidence, clue.node
     if not has(node.op, Trait.SUM) or node.name or naming.quote(case.recording, node):

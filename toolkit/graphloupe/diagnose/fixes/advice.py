@@ -26,6 +26,13 @@ def _initialisation(case: Case) -> str | None:
             f"Give {case.call(case.trouble.node)} its values where it is made or loaded: "
             "a tensor that is made empty holds whatever was in its memory."
         )
+    if kind == "poisoned-statistics" and Cause.BAD_INPUT in case.causes:
+        return (
+            "Load the running statistics from a checkpoint, or reset them and run a few sound "
+            "batches in training mode. Then restore them after any batch that is skipped."
+        )
+    if case.mask and Cause.BAD_INPUT in case.causes and case.origin.node.is_state:
+        return f"Fill the unused part of {case.call(case.origin)} with zeros when you make it."
     if case.trouble and kind == "repeated-factor":
         return (
             f"Make {case.call(case.trouble.node)} smaller, so that it no longer enlarges what it "

@@ -22,7 +22,7 @@ from graphloupe.diagnose.fixes.editing import (
 )
 from graphloupe.diagnose.fixes.literals import small_literal
 from graphloupe.diagnose.fixes.rewording import in_library, part_for, typed_operand
-from graphloupe.diagnose.fixes.syntax import is_literal, site_of
+from graphloupe.diagnose.fixes.syntax import Site, is_literal, site_of
 from graphloupe.diagnose.search.evidence import Element, reads_data
 from graphloupe.diagnose.wording import naming
 from graphloupe.diagnose.wording.printing import atom, code, typed
@@ -164,23 +164,33 @@ def _made_positive(case: Case, node: Node, position: int) -> Iterator[Proposal]:
     """Pass a learnt value that must be positive through softplus, where it is made."""
     graph = case.recording.written
     made = graph[node.args[position]]
+    if made.op == "add" and in_library(node) and made.source == node.source:
+        node, position, made = made, 0, graph[made.args[0]]  # The library has added its epsilon.
     while has(made.op, Trait.CAST | Trait.LAYOUT | Trait.IDENTITY) or made.op == "slice":
         made = graph[made.args[0]]
     by_layer = made.op == "add" and any(graph[id].op == "matmul" for id in made.args)
-    if not is_native(case) or not (by_layer or made.op in ("shared", "matmul")):
+    if not is_native(case) or not (by_layer or made.is_state or made.op == "matmul"):
         return
     if (found := typed_operand(case.recording, node, position)) is None:
         return
     site, part = found
     positive = apply("softplus", X)
     purpose = ": nothing else keeps it positive"
-    if not isinstance(part.code, ast.Name):
+    if isinstance(part.code, ast.Name):
+        yield from _at_its_source(case, part, positive, purpose)
+    else:
         yield replace(around_part(case, site, part, positive, purpose), changes_maths=True)
-    elif (value := part.definition()) is not None:  # Every reader of the variable must see it.
-        new = code(positive, case.dialect, value.text)
-        yield retyping(case, value, new, purpose, changes_maths=True)
-    elif earlier := [s for s in part.assignments(part.text) if s.lineno < part.code.lineno]:
-        added = reassigning(case, part.at(earlier[-1]), part.text, positive, purpose)
+
+
+def _at_its_source(
+    case: Case, name: Site, new: Expression, purpose: str = ""
+) -> Iterator[Proposal]:
+    """Change a variable where it is assigned, so that every reader sees the change."""
+    if (value := name.definition()) is not None:
+        text = code(new, case.dialect, value.text)
+        yield retyping(case, value, text, purpose, changes_maths=True)
+    elif earlier := [s for s in name.assignments(name.text) if s.lineno < name.code.lineno]:
+        added = reassigning(case, name.at(earlier[-1]), name.text, new, purpose)
         yield from [replace(added, changes_maths=True)] if added else []
 
 
@@ -269,13 +279,18 @@ def _clipped(low: float, high: float, dtype: DType) -> Expression:
 
 def capped_exponent(case: Case) -> Iterator[Proposal]:
     """Cap an exponent: the usual cure for a log-variance or a log-ratio that runs away."""
-    nodes = written_nodes(case, case.origin.node)
-    if not nodes or Cause.OVERFLOW not in case.origin.causes or case.origin.node.op != "exp":
+    raised = next((clue for clue in (case.origin, *case.swollen) if clue.node.op == "exp"), None)
+    nodes = written_nodes(case, raised.node) if raised else []
+    if not nodes or Cause.OVERFLOW not in case.origin.causes or (node := nodes[0]).op != "exp":
         return
-    node = nodes[0]
-    if node.op != "exp" or (in_library(node) and not typed_operand(case.recording, node, 0)):
+    found = typed_operand(case.recording, node, 0)
+    if in_library(node) and not found:
         return
     # Even the square of the result, which a gradient may hold, stays in range.
     cap = 5 * int(math.log(float_limits(node.dtype)[2]) / 10)
     for size in (cap, _USUAL_CAP) if is_native(case) and cap > _USUAL_CAP else (cap,):
         yield around_operand(case, node, 0, apply("minimum", X, size), changes_maths=True)
+    if found and is_native(case):  # A log-variance has other readers, which must see the cap too.
+        names = [each for each in ast.walk(found[1].code) if isinstance(each, ast.Name)]
+        if len(names) == 1:
+            yield from _at_its_source(case, found[1].at(names[0]), apply("minimum", X, _USUAL_CAP))

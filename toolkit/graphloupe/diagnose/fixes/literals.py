@@ -7,10 +7,12 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from graphloupe.diagnose.causes.case import Case, Clue
+from graphloupe.diagnose.causes.masks import through_copies
 from graphloupe.diagnose.fixes.editing import Proposal, instruction, is_native, repeats, retyping
 from graphloupe.diagnose.fixes.rewording import in_library
 from graphloupe.diagnose.fixes.switches import as_option
@@ -44,9 +46,9 @@ def representable_literal(case: Case) -> Iterator[Proposal]:
 
 def finite_fill(case: Case) -> Iterator[Proposal]:
     """Replace a mask's Inf, which was turned into NaN, with a large finite number."""
-    if Cause.INDETERMINATE not in case.origin.causes:
+    if Cause.INDETERMINATE not in case.origin.causes and Cause.ALL_MASKED not in case.causes:
         return
-    for clue in case.clues:
+    for clue in chain(case.clues, _chosen_fills(case)):
         node, value = clue.node, case.evidence.value(clue.element)
         deliberate = math.isinf(value) and case.evidence.deliberate(clue.element)
         if deliberate and node.op == "constant" and template_of(node).id in case.recording.written:
@@ -56,6 +58,14 @@ def finite_fill(case: Case) -> Iterator[Proposal]:
             effect = _EVENLY if Cause.ALL_MASKED in case.causes else ""
             yield _replace_literal(case, clue, math.copysign(_large(node.dtype), value), effect)
             return
+
+
+def _chosen_fills(case: Case) -> Iterator[Clue]:
+    """What emptied a row. The way there follows the mask's condition, and passes its fill by."""
+    for clue in case.clues if Cause.ALL_MASKED in case.causes else ():
+        if clue.node.op == "where":
+            fill = through_copies(case.evidence, clue.element)
+            yield Clue(fill, case.evidence.node(fill), clue)
 
 
 def _replace_literal(case: Case, clue: Clue, value: float, effect: str) -> Proposal:

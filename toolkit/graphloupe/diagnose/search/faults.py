@@ -17,6 +17,7 @@ from graphloupe.record.notation import counted, listed
 
 _MOST_FAULTS = 6
 _MOST_SAMPLES = 6
+_HUGE = 10.0
 
 
 def find_faults(evidence: Evidence, nodes: Sequence[int]) -> list[Case]:
@@ -52,13 +53,33 @@ def find_faults(evidence: Evidence, nodes: Sequence[int]) -> list[Case]:
             case.trouble.node.source or case.trouble.node.id,
         )
         cases.setdefault(named or case.recurrence or _kind(evidence, case.origin.element), case)
-    found = list(cases.values())
+    found = _without_sequels(list(cases.values()))
     if len(found) > _MOST_FAULTS:
         found[0].notes.append(f"Only the first {_MOST_FAULTS} independent faults are listed.")
     elif evidence.cut_short:
         results = counted(len(failed), "result")
         found[0].notes.append(f"{results} failed. The call is large, so not all were followed.")
     return found[:_MOST_FAULTS]
+
+
+def _without_sequels(cases: list[Case]) -> list[Case]:
+    """Count the overflows that one huge value led to as the one fault that they are."""
+
+    def huge(case: Case) -> set[int]:
+        trail = case.swollen if Cause.OVERFLOW in case.origin.causes else []
+        made = (clue for clue in trail if clue.node.args)
+        return {clue.node.id for clue in made if abs(case.evidence.value(clue.element)) > _HUGE}
+
+    first, *others = cases
+    behind, kept = huge(first), [first]
+    for case in others:
+        if behind & huge(case):
+            behind |= huge(case)
+        else:
+            kept.append(case)
+    if sequels := len(cases) - len(kept):
+        first.notes.append(f"The same large values overflow in {counted(sequels, 'more place')}.")
+    return kept
 
 
 def _earliest_first(evidence: Evidence, paths: list[Path]) -> list[Path]:
@@ -87,7 +108,9 @@ def _grouped(evidence: Evidence, paths: Sequence[Path]) -> list[list[Path]]:
             if (turn := turning_point(evidence, path)) is not None:
                 origin = path[turn]
             # A mask's Inf is at fault only where it spoils the result unaided.
-            if origin in accidental or (turn is None and math.isnan(evidence.value(path[0]))):
+            if origin in accidental or (
+                turn is None and evidence.stats(evidence.node(path[0])).nan
+            ):
                 continue
         groups.setdefault(_kind(evidence, origin), []).append(path)
     return list(groups.values()) or [[path] for path in paths[:1]]

@@ -96,7 +96,9 @@ def survey(evidence: Evidence, symptoms: Sequence[Element]) -> Iterator[Path]:
             evidence.cut_short = True
             return
         element, parent = stack.pop()
-        if element in parents or visits[element.id] >= _VISITS_PER_NODE:
+        # A mask's one fill may come out as it is by one way, and as NaN by another.
+        is_known = element in parents and evidence.node(element).op != "constant"
+        if is_known or visits[element.id] >= _VISITS_PER_NODE:
             continue
         if replays is not None and not evidence.at_hand(element):
             continue

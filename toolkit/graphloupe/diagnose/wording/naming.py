@@ -112,10 +112,19 @@ def unmoved(recording: Recording, node: Node) -> Node:
     return recording.nodes[node.args[0]] if node.op == "transfer" else node
 
 
+def is_by_hand(recording: Recording, node: Node) -> bool:
+    """Whether a gradient's node has a line of its own, in a hand-written backward function."""
+    forward = None if node.gradient_of is None else recording.nodes.get(node.gradient_of)
+    own, other = node.source, forward and forward.source
+    return bool(own and other and own.span and (own.file, own.line) != (other.file, other.line))
+
+
 def forward_of(recording: Recording, node: Node) -> Node:
     """The forward node that a backward one differentiates, through any number of orders."""
     seen = {node.id}
     while node.gradient_of is not None and node.gradient_of not in seen:
+        if is_by_hand(recording, node):
+            break
         seen.add(node.gradient_of)
         id = node.gradient_of
         node = recording.written[id] if id in recording.written else recording.nodes[id]
@@ -129,7 +138,7 @@ def call(recording: Recording, node: Node) -> str:
         return re.sub(
             r"^%(\d+)", lambda id: call(recording, recording.nodes[int(id[1])]), node.name
         )
-    if node.phase == "backward":
+    if node.phase == "backward" and not is_by_hand(recording, node):
         if node.gradient_of is None:  # Its own op belongs to the derivative's formula.
             return "the gradient"
         forward = forward_of(recording, node)
