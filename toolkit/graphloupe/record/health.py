@@ -16,14 +16,19 @@ def inf_born(node: Node, stats: Mapping[int, Stats]) -> bool:
     return bool(stats[node.id].inf) and not any(stats[arg].inf for arg in node.args)
 
 
-def assess(graph: Graph, stats: Mapping[int, Stats]) -> dict[int, Health]:
-    """NaN and Inf are followed apart, so that a mask's −Inf stays harmless beside a real fault."""
-    accidental: set[int] = set()  # These hold an Inf that no literal put there.
+def with_accidental_inf(graph: Graph, stats: Mapping[int, Stats]) -> set[int]:
+    """The nodes that hold an Inf that no literal put there."""
+    accidental: set[int] = set()
     for node in graph.nodes:
         born = inf_born(node, stats) and not on_purpose(node)
         if born or (stats[node.id].inf and accidental.intersection(node.args)):
             accidental.add(node.id)
+    return accidental
 
+
+def assess(graph: Graph, stats: Mapping[int, Stats]) -> dict[int, Health]:
+    """NaN and Inf are followed apart, so that a mask's −Inf stays harmless beside a real fault."""
+    accidental = with_accidental_inf(graph, stats)
     nan_matters = {id for id in graph.results if stats[id].nan}
     inf_matters = {id for id in graph.results if stats[id].inf}
     health: dict[int, Health] = {}

@@ -6,6 +6,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -110,7 +111,8 @@ class _JaxAdapter(Step):
         living = {place: array for place, array in arrays.items() if _is_living(array)}
         chosen = {id(x): x for place, x in living.items() if self._donated.get(place, True)}
         spares = zip(chosen.values(), _copied(list(chosen.values())), strict=True)
-        result = self._step(*args, **named)
+        with self._before.fetches.during_a_run() if self._before else nullcontext():
+            result = self._step(*args, **named)
         gone = {id(array) for array in living.values() if array.is_deleted()}
         self._donated = {
             place: id(array) in gone or self._donated.get(place, False)

@@ -60,6 +60,8 @@ class JaxCall:
         with self._rewound():
             given = Parameters(step).bind(args, named)
             self._state = State(step, given)
+            if before is not None:
+                self._state.fetches = before.fetches
             if rebound is not None:
                 outside = _outside(given, rebound)
                 values = given | {name: slot.value for name, slot in outside.items()}
@@ -119,7 +121,7 @@ class JaxCall:
 
 def _recorded(trace: JaxTrace) -> Recording | None:
     """XLA at work on a call that it compiles to give NaN or Inf; None if it gives none."""
-    if all(value_of(array).stats().finite for array in trace.as_called()):
+    if trace.cut_short or all(value_of(array).stats().finite for array in trace.as_called()):
         return None
     name = trace.recording.name
     with trace.staged():

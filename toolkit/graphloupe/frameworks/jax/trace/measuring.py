@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphloupe.frameworks.jax.trace.sites import numpy_name
 from graphloupe.frameworks.jax.trace.steps import Ran, Variable
 from graphloupe.frameworks.jax.trace.values import is_on_host, value_of
 from graphloupe.frameworks.jax.translate.rules import SHRINKING
@@ -41,18 +42,13 @@ class Measures:
             each and each.zeros * result.size == result.zeros * each.size for each in known
         )
 
-    def so_far(self, steps: Sequence[Ran]) -> str:
-        """What a walk that ended early had seen, and where its evidence ends."""
-        if self._latest is None:
-            return ""
-        first = next(filter(self._has_nan, steps), None)
-        seen = "No value held a NaN yet."
-        if first is not None:
-            seen = f"The first to hold a NaN was {_place(first)}."
-        return f"The evidence ends at {_place(self._latest)}. {seen}"
-
-    def _has_nan(self, step: Ran) -> bool:
-        return any(self.stats[each].nan for each in step.results if each in self.stats)
+    def ending(self, reason: str) -> str:
+        """Where the evidence ends, for a walk that stopped early."""
+        if (step := self._latest) is None:
+            return f"The evidence ends before the call's first op, as {reason}"
+        within = f" in {step.site.scope}" if step.site.scope else ""
+        line = f" ({step.site.source.place})" if step.site.source else ""
+        return f"The evidence ends at {numpy_name(step.primitive)}{within}{line}, where {reason}"
 
 
 def _has_vanished(operands: Sequence[Any], result: Any) -> bool:
@@ -62,9 +58,3 @@ def _has_vanished(operands: Sequence[Any], result: Any) -> bool:
     for operand in map(np.asarray, operands):
         vanished = vanished & (operand != 0) & np.isfinite(operand)
     return bool(vanished.any())
-
-
-def _place(step: Ran) -> str:
-    within = f" in {step.site.scope}" if step.site.scope else ""
-    line = f" ({step.site.source.place})" if step.site.source else ""
-    return step.primitive + within + line

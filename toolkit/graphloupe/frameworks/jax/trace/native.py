@@ -8,11 +8,11 @@ program as written: XLA neither fuses nor rewrites anything across equations.
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from time import monotonic
 from typing import Any
 
 import jax
@@ -39,12 +39,13 @@ from graphloupe.record.diagnosis import Diagnosis
 from graphloupe.record.edits import Change, Recast
 from graphloupe.record.errors import UnavailableError
 from graphloupe.record.graph import Graph
-from graphloupe.record.health import assess
+from graphloupe.record.health import assess, with_accidental_inf
 from graphloupe.record.notation import Array, counted, is_float
 from graphloupe.record.recording import Recording
 from graphloupe.record.trace import MEMORY_BUDGET, Retried, Seen
 from graphloupe.record.values import Health, Stats, Value
 
+_AGAIN = "computing values again"
 Staging = Callable[[], AbstractContextManager[Any]]
 
 
@@ -98,7 +99,7 @@ class JaxTrace(Diagnosable):
         """The input node of each of the call's leaves, by its `id`."""
         self._spares = Spares(traced.arguments.examples, self.operands)
         traced.keep(self.operands)
-        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        self._seconds, self._deadline = seconds, monotonic() + seconds
         self._wide = compat.has_wide_types()
         self._measures = Measures()
         self._kept: dict[int, Any] = {}
@@ -106,12 +107,14 @@ class JaxTrace(Diagnosable):
         self._walk = self._walked()
         self._leaves = self._walk.leaves(self.operands)
         self._nodes = Nodes(traced, self._walk, traced.arguments.names)
-        self._shown = self._name_results(title)
+        self._shown = [] if self.cut_short else self._name_results(title)
         self.paths = [([None] * len(traced.reads) + traced.results.paths)[at] for at in self._shown]
         """Each result's path in what the function returned. One that Python read has none."""
         outputs = tuple(self._nodes.outputs[at] for at in self._shown)
         self.graph = Graph(tuple(self._nodes.table), outputs)
         self.titles = [self._title(position) for position in range(len(outputs))]
+        if self.cut_short:
+            self._end_at_the_latest_bad_value()
         device = next((x.devices() for x in self.operands), None) or jax.devices()
         platform = next(iter(device)).platform
         self.recording = Recording(name, platform, "jax", self.graph, self.graph, [], {})
@@ -126,19 +129,27 @@ class JaxTrace(Diagnosable):
                     self._measures = Measures()
                     walk.run(self.traced.closed, self.operands, site)
         except UnavailableError as error:
-            known = self._measures.so_far(walk.steps)
-            raise UnavailableError(error.fact, f"{known} {error.remedy}".strip()) from None
+            walk.cut()
+            self.cut_short = f"{self._measures.ending(error.fact)} {error.remedy}"
         self._deadline = math.inf
         return walk
 
+    def _end_at_the_latest_bad_value(self) -> None:
+        """Make a stopped walk's latest NaN its result, or else its latest Inf that is no mask's."""
+        nans = [id for id, stats in self._stats.items() if stats.nan]
+        if ends := nans or with_accidental_inf(self.graph, self._stats):
+            self.graph = Graph(self.graph.nodes, (max(ends),))
+            self.titles, self.paths = ["the latest bad value that was seen"], [None]
+            self.cut_short += " That this value reached the call's results was not seen."
+
     def _keep_time(self, doing: str) -> None:
         progress.report(doing)
-        if time.monotonic() > self._deadline:
+        if monotonic() > self._deadline:
             fact = f"time was up after {self._seconds:g} s."
             raise UnavailableError(fact, "A larger timeout lets it go on.")
 
     def diagnosis(self) -> Diagnosis | None:
-        self._deadline = time.monotonic() + self._seconds
+        self._deadline = monotonic() + self._seconds
         try:
             return super().diagnosis()
         finally:
@@ -175,11 +186,11 @@ class JaxTrace(Diagnosable):
         try:
             with settings(self._wide):
                 yield
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
+        except (jax.errors.JaxRuntimeError, MemoryError) as error:
+            if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             self.release()
-            fact = "the device ran out of memory while the call was run again."
+            fact = "memory ran out."
             raise UnavailableError(fact, "Free some memory, or try a smaller batch.") from None
 
     def stats(self, at: int | None = None) -> Mapping[int, Stats]:
@@ -253,14 +264,13 @@ class JaxTrace(Diagnosable):
     def _replay(self, ids: Collection[int], look: Callable[[int, Any], Seen]) -> dict[int, Seen]:
         if not ids:
             return {}
-        self._keep_time("computing values again")
         self.runs += 1
         variables = self._nodes.variables
         wanted = {variables[id]: id for id in ids}
         known = {leaf: self._alive(leaf) for leaf in self._leaves}
         known |= {variables[id]: array for id, array in self._kept.items()}
         with self._running():
-            made = replay(self._walk.steps, known, wanted)
+            made = replay(self._walk.steps, known, wanted, partial(self._keep_time, _AGAIN))
             return {wanted[variable]: look(wanted[variable], array) for variable, array in made}
 
     def opened(self, node: int) -> Graph | None:
@@ -285,6 +295,9 @@ class JaxTrace(Diagnosable):
             return to_host(step.run(*arrays)[self.graph[node].attrs.get("result", 0)])
 
     def retried(self, changes: Sequence[Change]) -> Retried:
+        if self.cut_short:
+            raise UnavailableError("the call itself could not be run to its end.")
+        self._keep_time("trying fixes")
         wide = any(isinstance(each, Recast) and each.dtype == "float64" for each in changes)
         with self._running(), settings(wide or self._wide):
             with self.staged():
@@ -293,8 +306,8 @@ class JaxTrace(Diagnosable):
             nodes = [self.graph[id] for id in self.graph.outputs[first:]]
             with self._spares.set_aside():
                 failed, readings = run_trial(again, self.titles[first:], nodes)
-        name = self.recording.name
-        return Retried(failed, readings, lambda: JaxTrace(again, name, None, self.staged))
+        name, left = self.recording.name, self._deadline - monotonic()
+        return Retried(failed, readings, lambda: JaxTrace(again, name, None, self.staged, left))
 
     def as_called(self) -> list[Any]:
         """An array for each title, from the call's jaxpr, compiled where it is jitted."""

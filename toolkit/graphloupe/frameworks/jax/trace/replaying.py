@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,12 +40,16 @@ def _run(step: Ran, task: Task) -> None:
 
 
 def replay(
-    steps: Sequence[Ran], known: Mapping[Variable, Any], wanted: Collection[Variable]
+    steps: Sequence[Ran],
+    known: Mapping[Variable, Any],
+    wanted: Collection[Variable],
+    pulse: Callable[[], None] = lambda: None,
 ) -> Iterator[tuple[Variable, Any]]:
-    """Each wanted variable with its array, as it is made by the steps that lead to it."""
+    """Each wanted variable with its array, as it is made. `pulse` is called after each step."""
     yield from ((variable, known[variable]) for variable in wanted if variable in known)
     missing = {variable for variable in wanted if variable not in known}
     for _, task in execute(_tasks(_leading_to(missing, steps, known), known)):
+        pulse()
         yield from (
             (each.variable, each.array) for each in task.results if each.variable in missing
         )

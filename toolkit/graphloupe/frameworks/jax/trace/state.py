@@ -21,6 +21,7 @@ from graphloupe.frameworks.common.interrupts import finish
 from graphloupe.frameworks.common.reachable import MOST_OBJECTS, Found, Reachable
 from graphloupe.frameworks.common.slots import ABSENT, Slot
 from graphloupe.frameworks.common.variables import Variables
+from graphloupe.frameworks.jax.trace.fetching import JaxFetches, leaves_of
 from graphloupe.monitor.host_state import GENERATORS
 
 _CLOSED = (sys.stdlib_module_names - {"types", "argparse", "collections", "abc"}) | {
@@ -49,6 +50,7 @@ class State(Reachable):
         lists = [each for each in self.containers if isinstance(each, list)]
         self._lists = Variables(each for each in lists if len(each) <= self.most_items)
         self._authorship = Authorship(self.codes)
+        self.fetches = JaxFetches(self)
 
     def visit(self, name: str, thing: Any) -> Found:
         if isinstance(thing, jax.Array):
@@ -96,7 +98,7 @@ class State(Reachable):
         variables = Variables(self.containers, singles)
         witness = Witness(lambda value: holds(value, jax.core.Tracer))
         try:
-            with witness.observing(self.containers):
+            with witness.observing(self.containers), self.fetches.during_a_run():
                 yield
         finally:
             finish(lambda: variables.restore(witness))
@@ -122,18 +124,11 @@ def is_state(slot: Slot) -> bool:
 
 
 def _holds_tensor(value: Any) -> bool:
-    return any(isinstance(leaf, jax.Array) and leaf.ndim for leaf in _leaves(value))
+    return any(isinstance(leaf, jax.Array) and leaf.ndim for leaf in leaves_of(value))
 
 
 def holds(value: Any, kind: type) -> bool:
-    return any(isinstance(leaf, kind) for leaf in _leaves(value))
-
-
-def _leaves(value: Any) -> list[Any]:
-    try:
-        return jax.tree.leaves(value)
-    except (TypeError, ValueError):  # A dict whose keys do not sort is no pytree.
-        return []
+    return any(isinstance(leaf, kind) for leaf in leaves_of(value))
 
 
 def _item_name(container: str, key: Any) -> str:

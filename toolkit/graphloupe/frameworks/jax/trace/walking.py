@@ -59,6 +59,7 @@ class Walk:
         """Walk the jaxpr afresh, with what earlier walks have found out about its scans."""
         self.steps: list[Ran] = []
         self._tasks: dict[Ran, Task] = {}
+        self._observed: set[Ran] = set()
         self.inputs = [Variable(aval) for aval in closed.in_avals]
         self.is_lopsided, self._allowance = False, MOST_WALKED
         self._rows: dict[Variable, dict[int, Variable]] = {}
@@ -71,6 +72,12 @@ class Walk:
     def _catch_up(self) -> None:
         for step, task in execute(self._tasks):
             self._observe(step, _arrays(task.operands), _arrays(task.results))
+            self._observed.add(step)
+
+    def cut(self) -> None:
+        """After an error, keep only the steps that have run. The walk then has no outputs."""
+        self._tasks.clear()
+        self.steps, self.outputs = [step for step in self.steps if step in self._observed], []
 
     def _values(self, held: Sequence[Held]) -> list[Any]:
         """The arrays that the walk needs to find its way."""
@@ -162,6 +169,7 @@ class Walk:
         self.steps.append(step)
         if arrays is not None:
             self._observe(step, _arrays(args), arrays)
+            self._observed.add(step)
             return list(map(Held, step.results, arrays))
         results = list(map(Held, step.results))
         self._tasks[step] = Task(args, results)

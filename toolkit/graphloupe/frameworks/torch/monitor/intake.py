@@ -29,7 +29,7 @@ from graphloupe.frameworks.torch.arrays import flat, is_plain
 from graphloupe.frameworks.torch.monitor import interception
 from graphloupe.frameworks.torch.monitor.census import variables_nearby
 from graphloupe.frameworks.torch.monitor.copies import same_bits
-from graphloupe.frameworks.torch.monitor.fetching import Fetches
+from graphloupe.frameworks.torch.monitor.fetching import TorchFetches
 from graphloupe.frameworks.torch.monitor.interception import Arguments, now
 from graphloupe.frameworks.torch.monitor.lineage import MOVES, RandomState, is_machinery
 from graphloupe.frameworks.torch.monitor.snapshot import Snapshot
@@ -79,7 +79,7 @@ class Intake:
         """Once the call has been repeated, the places of the NaN and Inf that it makes itself."""
         self.names: dict[Hashable, str] = {}
         """The user's name for each tensor that later runs are given, by its place or its id."""
-        self._fetches = Fetches(start.reach)
+        self._fetches = TorchFetches(start.reach)
         self._has_run = False
 
     @property
@@ -98,7 +98,7 @@ class Intake:
         """Surround a run. A repeat adds the data that it is given to `arguments`."""
         is_first, self._has_run = not self._has_run, True
         run = _Keeping(self, arguments) if is_first else _Feeding(self, arguments)
-        fetching = self._fetches.keeping if is_first else self._fetches.repeating
+        fetching = self._fetches.first_run if is_first else self._fetches.later_run
         is_needed = self.own is None or bool(self.fed)
         with ExitStack() as stack:
             if (self.thorough or (self._fetches and not is_first)) and is_needed:
@@ -109,7 +109,7 @@ class Intake:
 
     def fetching_again(self) -> AbstractContextManager[None]:
         """Surround a run that is meant to compute other values. Only its fetches are answered."""
-        return self._fetches.repeating(lambda _tensor: None)
+        return self._fetches.later_run(lambda _tensor: None)
 
     def remarks(self) -> Sequence[str]:
         """What a diagnosis should say of the data that had to be fed in."""
