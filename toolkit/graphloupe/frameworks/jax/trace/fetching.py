@@ -39,7 +39,7 @@ def leaves_of(value: Any) -> list[Any]:
         return []
 
 
-def _copied(value: Any, kinds: tuple[type, ...]) -> Any:
+def _copied(value: Any, kinds: Any) -> Any:
     """A step may write to a batch's NumPy arrays, and the real call may donate JAX's."""
     if not leaves_of(value):
         return copy.copy(value)

@@ -41,7 +41,8 @@ def _spread(array: Array, params: dict[str, Any], shape: Index) -> Array:
 
 def _sliced(array: Array, params: dict[str, Any], shape: Index) -> Array:
     strides = params["strides"] or [1] * array.ndim
-    return array[(*map(slice, params["start_indices"], params["limit_indices"], strides), ...)]
+    cuts = tuple(map(slice, params["start_indices"], params["limit_indices"], strides))
+    return np.asarray(array[cuts])
 
 
 def _reshaped(array: Array, params: dict[str, Any], shape: Index) -> Array:
