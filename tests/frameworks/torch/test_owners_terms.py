@@ -139,3 +139,33 @@ def test_a_nan_in_a_masked_slot_of_a_cache_is_said_to_get_past_the_mask():
     diagnosis = gl.explain(gl.watch(attend), torch.ones(1, 2, 2))
     assert "a mask's weight of 0 does not keep it out" in diagnosis.headline
     assert diagnosis.fixes
+
+
+def test_an_inf_that_only_the_gradient_shows_is_named_with_its_argument():
+    def slope(p):
+        return torch.autograd.grad(torch.log1p(-p).sigmoid().sum(), p)
+
+    headline = gl.explain(gl.watch(slope), torch.tensor([0.5, 1], requires_grad=True)).headline
+    assert "log1p(−1) is −Inf, which a later op hides" in headline
+    assert headline.endswith("because -p at [1] is −1.")
+
+
+def test_a_sum_after_the_fault_is_no_part_of_its_cause():
+    def step(x, counts):
+        weight = 1 / counts
+        return nn.functional.cross_entropy(x, torch.tensor([0, 0]), weight / weight.sum())
+
+    headline = gl.explain(gl.watch(step), torch.ones(2, 2), torch.tensor([2.0, 0])).headline
+    assert headline.endswith("because counts[1] is 0.")
+
+
+def test_a_long_name_is_not_repeated_for_its_optimizer_state():
+    model = nn.ModuleDict({"a_projection_deep_in_a_model": nn.Linear(1, 1, bias=False)}).half()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(x):
+        model["a_projection_deep_in_a_model"](x).sum().backward()
+        optimizer.step()
+
+    headline = gl.explain(gl.watch(step), torch.full((1, 1), 1e-3).half()).headline
+    assert "its new exp_avg was divided by 0, because its new exp_avg_sq underflowed" in headline

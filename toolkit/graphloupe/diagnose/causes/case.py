@@ -24,6 +24,7 @@ from graphloupe.record.steps import Step
 from graphloupe.record.traits import Trait, has
 
 _ENDS = "The evidence ends at"
+_LONG_NAME = 24
 
 
 @dataclass(eq=False)
@@ -248,6 +249,10 @@ class Case:
             Cause.MASKED_GRADIENT not in self.causes or Cause.LOST_CONSTANT in self.causes
         ):
             headline += f", because {listed(list(dict.fromkeys(self.because))[:3])}"
+        title = naming.title(evidence, symptom)
+        if len(title) > _LONG_NAME:  # An optimizer's state is named after its parameter.
+            headline = headline.replace(f"the new {title}.", "its new ")
+            headline = headline.replace(f" {title}.", " its ")
         positions = self._positions()
         links = self._links(positions)
         folds = {

@@ -274,6 +274,15 @@ def _singular_gradient(case: Case, clue: Clue) -> None:
         if case.origin is clue:
             case.what = f"{what} is finite, but its derivative is not"
         case.say(clue, f"{what} has no finite derivative.", "The forward value is finite.")
+    elif shown and case.origin is clue:
+        what = f"{naming.formula(evidence, at)} is {naming.figure(evidence, at)}"
+        case.what = f"{what}, which a later op hides from the result but not from the gradient"
+    if shown and evidence.opened and len(forward.args) == 1 and not case.because:
+        with case.digging():
+            argument = case.add(evidence.operands(at)[0], clue)
+            if naming.quote(case.recording, argument.node):
+                value = naming.figure(evidence, argument.element)
+                case.because.append(f"{case.element_name(argument)} is {value}")
 
 
 def _overflowed(evidence: Evidence, clue: Clue) -> bool:
@@ -297,7 +306,8 @@ def _overflow(case: Case, clue: Clue) -> None:
     evidence, dtype = case.evidence, clue.node.dtype
     formula, largest = naming.formula(evidence, clue.element), float_limits(dtype)[2]
     case.blame(clue, Cause.OVERFLOW, f"{formula} → {naming.figure(evidence, clue.element)}")
-    short = len(formula) <= 24 and clue.node.phase != "backward" and clue.node.op != "astype"
+    written = clue.node.phase != "backward" or naming.is_by_hand(case.recording, clue.node)
+    short = len(formula) <= 24 and written and clue.node.op != "astype"
     module = places.stock_module(clue.node) if clue.node.phase == "forward" else ""
     case.what = f"{module or (formula if short else case.call(clue))} overflowed {dtype}"
     with case.digging():

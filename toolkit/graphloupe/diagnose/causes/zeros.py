@@ -117,7 +117,7 @@ def _truly_zero(case: Case, clue: Clue) -> None:
         zeros = takewhile(lambda each: evidence.value(each.element) == 0, clue.ancestry())
         named = (each for each in zeros if naming.quote(case.recording, each.node))
         clue = next((each for each in named if evidence.opened), clue)
-    above = clue.ancestry()
+    above = [clue, *takewhile(lambda each: each is not case.origin, clue.ancestry()[1:])]
     folds = (at for at, each in enumerate(above) if at and _fold_name(evidence, each))
     at = next(folds, 0)
     ends = _all_terms(evidence, above[at::-1]) if at else []
@@ -198,7 +198,10 @@ def _fold_name(evidence: Evidence, clue: Clue) -> str | None:
     """What to call a 0 that was made from many elements; None for any other element."""
     if evidence.value(clue.element) != 0:
         return None
-    if clue.node.op in ("sum", "mean", "matmul", "conv2d") or naming.noun(clue.node) == "FFT":
+    if (
+        clue.node.op in ("sum", "mean", "max", "matmul", "conv2d")
+        or naming.noun(clue.node) == "FFT"
+    ):
         via = clue.node.source.via if clue.node.source else None
         return "norm" if via in ("norm", "vector_norm", "normalize") else naming.noun(clue.node)
     return None
