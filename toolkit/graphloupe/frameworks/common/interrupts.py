@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
 
 _MOST_INTERRUPTS = 5
+_CLEANUP = frozenset(("__enter__", "__exit__", "enter_context"))
+_postponed: list[Callable[[], object]] = []
 HALF_DONE = (
     "The rollback was interrupted again and again, and is only partly done. "
     "Restore the model and the optimizer from a checkpoint."
@@ -34,3 +41,36 @@ def finish(work: Callable[[], object], pending: KeyboardInterrupt | None = None)
 def gave_up(interrupt: KeyboardInterrupt) -> bool:
     """Whether this Ctrl-C left a rollback unfinished."""
     return HALF_DONE in getattr(interrupt, "__notes__", ())
+
+
+@contextmanager
+def kept_out_of_cleanup() -> Iterator[None]:
+    """Hold back a Ctrl-C that comes while a `with` block begins or ends, and would leave it open.
+
+    It is raised by the next `deliver()`, or on leaving. A second press is not held back.
+    """
+    outer = signal.getsignal(signal.SIGINT)
+    if not callable(outer) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        names = (each.f_code.co_name for each, _ in traceback.walk_stack(frame))
+        if _postponed or _CLEANUP.isdisjoint(names):
+            _postponed.clear()
+            outer(number, frame)
+        else:
+            _postponed.append(lambda: outer(number, None))
+
+    try:
+        signal.signal(signal.SIGINT, handle)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, outer)
+        deliver()
+
+
+def deliver() -> None:
+    """Raise the Ctrl-C that has been held back, if one has."""
+    if _postponed and threading.current_thread() is threading.main_thread():
+        _postponed.pop()()

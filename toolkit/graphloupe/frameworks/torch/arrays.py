@@ -128,6 +128,11 @@ def is_plain(value: Any) -> bool:
     return obstacle(value) is None and not value.is_meta
 
 
+def runs_ahead(tensor: Any) -> bool:
+    """Whether Python goes on while this tensor's device is still computing."""
+    return not tensor.is_cpu
+
+
 def carried(tensor: Any) -> Any:
     """A view of a plain tensor's memory in its carrier dtype."""
     if compat.is_lazy_zero(tensor):

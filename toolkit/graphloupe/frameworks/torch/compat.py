@@ -27,6 +27,7 @@ DeviceMode = _device.DeviceContext
 set_frame_compiler = _frames.set_eval_frame
 without_dispatch_modes = _python_dispatch._disable_current_modes
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 running_autograd_node = torch._C._current_autograd_node
 foreach_copy = torch._foreach_copy_

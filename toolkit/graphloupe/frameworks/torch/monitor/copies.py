@@ -7,6 +7,7 @@ taken to prove that nothing was written.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 
 from graphloupe.frameworks.torch import compat
-from graphloupe.frameworks.torch.arrays import is_plain
+from graphloupe.frameworks.torch.arrays import is_plain, runs_ahead
 
 _SMALL = 4096
 _BUDGET = 2 << 20
@@ -55,12 +56,10 @@ class Kept:
     def differs(self) -> bool:
         return not same_bits(self.tensor.detach(), self.values)
 
-    def put_back(self) -> None:
-        with torch.inference_mode(self.memory.is_inference()), torch.no_grad():
-            if not same_bits(self.memory, self.values):
-                self.memory.copy_(self.values)
-            if _place(self.tensor) != self.place:
-                self.tensor.data = self.memory
+    @property
+    def was_written(self) -> bool:
+        """Whether PyTorch has counted a write to `memory`."""
+        return self.version != compat.version(self.memory)
 
 
 class Copies:
@@ -73,7 +72,7 @@ class Copies:
         previous: Copies | None = None,
         alike: Copies | None = None,
     ) -> None:
-        self._alike = alike.kept if alike else {}
+        self._alike = alike.unchanged() if alike else {}
         self.kept: dict[int, Kept] = {}
         """By the tensor's id."""
         self.shapes = {tensor.shape for tensor in state}
@@ -114,8 +113,7 @@ class Copies:
         """A tensor that is `fresh` in each call is its own `memory`, which spares an op."""
         if id(tensor) in self.kept:
             return self.kept[id(tensor)]
-        same = self._alike.get(id(tensor))
-        if same is not None and _place(tensor) == same.place and not same.differs:
+        if (same := self._alike.get(id(tensor))) is not None:
             self.kept[id(tensor)] = replace(same, version=compat.version(tensor), age=0)
             return self.kept[id(tensor)]
         spare = None if old is None or old.is_lent else old
@@ -142,11 +140,37 @@ class Copies:
         found = (self.kept.get(id(tensor)) for tensor in tensors)
         return any(kept is None or not kept.seems_untouched for kept in found)
 
-    def restore(self) -> None:
-        """Put back each tensor whose value before the call is known."""
-        for kept in self.kept.values():
-            if not kept.is_old:
-                kept.put_back()
+    def unchanged(self) -> dict[int, Kept]:
+        """The copies that still equal their tensors, by id."""
+        placed = {key: k for key, k in self.kept.items() if _place(k.tensor) == k.place}
+        differ = _differing(list(placed.values()))
+        return {
+            key: k for (key, k), differs in zip(placed.items(), differ, strict=True) if not differs
+        }
+
+    def restore(self, present: Copies | None = None) -> None:
+        """Put back each tensor whose value before the call is known.
+
+        `present` are copies that have just been made alike to these, and so know what has changed.
+        """
+        kept = [each for each in self.kept.values() if not each.is_old]
+        if present is not None:
+            shared = {id(each.values) for each in present.kept.values()}
+            kept = [each for each in kept if id(each.values) not in shared]
+        uncounted = [each for each in kept if not each.was_written]
+        groups: dict[Any, list[Kept]] = defaultdict(list)
+        for each in (
+            *(each for each in kept if each.was_written),
+            *itertools.compress(uncounted, _differing(uncounted)),
+        ):
+            groups[each.group, each.memory.is_inference()].append(each)
+        for (_, is_inference), group in groups.items():
+            with torch.inference_mode(is_inference), torch.no_grad():
+                compat.foreach_copy([k.memory for k in group], [k.values for k in group])
+        for each in kept:
+            if _place(each.tensor) != each.place:
+                with torch.inference_mode(each.memory.is_inference()):
+                    each.tensor.data = each.memory
 
     def outdated(self) -> Iterator[Any]:
         """The tensors that have changed uncounted, at some time since their old copy was made."""
@@ -180,8 +204,28 @@ def _alike(a: Any, b: Any) -> bool:
 
 
 def same_bits(a: Any, b: Any) -> bool:
-    if not _alike(a, b):
-        return False
+    return _alike(a, b) and bool(torch.equal(*_as_words(a, b)))
+
+
+def _differing(copies: Sequence[Kept]) -> list[bool]:
+    """Whether the memory of each has other bits than its copy. A card is waited for once."""
+    found = [False] * len(copies)
+    launched: dict[Any, dict[int, Any]] = defaultdict(dict)
+    for at, kept in enumerate(copies):
+        if runs_ahead(kept.memory) and _alike(kept.memory, kept.values):
+            words = _as_words(kept.memory, kept.values)
+            launched[kept.memory.device][at] = torch.ne(*words).any()
+        else:
+            found[at] = not same_bits(kept.memory, kept.values)
+    for answers in launched.values():
+        for at, differs in zip(answers, torch.stack(list(answers.values())).tolist(), strict=True):
+            found[at] = differs
+    return found
+
+
+def _as_words(a: Any, b: Any) -> list[Any]:
+    """Two tensors of one type as integers, which are equal even where those are NaN."""
+    if a.numel() <= _SMALL and a.element_size() == 4 and not a.is_complex():
+        return [a.view(torch.int32), b.view(torch.int32)]
     word = torch.uint8 if a.nbytes % 8 or a.storage_offset() or b.storage_offset() else torch.int64
-    a, b = (each.resolve_conj().contiguous().view(-1).view(word) for each in (a, b))
-    return bool(torch.equal(a, b))
+    return [each.resolve_conj().contiguous().view(-1).view(word) for each in (a, b)]

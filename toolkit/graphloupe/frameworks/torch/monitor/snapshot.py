@@ -74,9 +74,9 @@ class Snapshot:
         self.variables.restore(witness)
         self._host.restore()
 
-    def rewind(self, witness: Witness) -> None:
-        """Go back to before the call, so that `witness` can see it run again."""
-        self._restore_pytorch(self.authorship)
+    def rewind(self, witness: Witness, present: Snapshot) -> None:
+        """Go back from the `present` to before the call, so that `witness` can see it run again."""
+        self._restore_pytorch(self.authorship, present.copies)
         for slot in self.variables.changed(self.authorship):
             witness.claim(slot)
         lists = [(each, each[:]) for each in self.variables.containers if isinstance(each, list)]
@@ -95,8 +95,8 @@ class Snapshot:
                 slot.put_back()
         self._host.undo()
 
-    def _restore_pytorch(self, authorship: Authorship) -> None:
-        self.copies.restore()
+    def _restore_pytorch(self, authorship: Authorship, present: Copies | None = None) -> None:
+        self.copies.restore(present)
         for tensor, gradient in self.gradients:
             tensor.grad = _kept(gradient)
         for slot in list(self._tables.differences(authorship)):

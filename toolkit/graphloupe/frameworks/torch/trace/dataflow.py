@@ -5,13 +5,15 @@ A view becomes a value only when something reads it. No tensor that the call mad
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from graphloupe.frameworks.torch.arrays import Key, Ref, Whole, obstacle
+from graphloupe.frameworks.torch.trace.backlog import Backlog
 from graphloupe.frameworks.torch.trace.recipes import (
     Made,
     Outside,
@@ -24,7 +26,7 @@ from graphloupe.frameworks.torch.trace.recipes import (
     seen_as,
 )
 from graphloupe.frameworks.torch.trace.tape import Event
-from graphloupe.frameworks.torch.trace.values import is_finite, measure, scaled
+from graphloupe.frameworks.torch.trace.values import is_finite, scaled
 from graphloupe.record.values import Stats
 
 UNSEEN_WRITE = "a write outside PyTorch"
@@ -55,6 +57,7 @@ class Dataflow:
         """The ids of the tensors from outside."""
         self.made: set[int] = set()
         """The storages that the call allocated."""
+        self.backlog = Backlog()
         self._copies = copies
         self._room = room
         self._regions: dict[int, list[_Region]] = {}
@@ -92,10 +95,10 @@ class Dataflow:
         recipe: Recipe,
         args: Iterable[int],
         event: Event | None,
-        stats: Stats | None = None,
+        stats: Stats | Callable[[], Stats] | None = None,
     ) -> int:
         """Note a new value, and give its id. It is measured, unless `stats` are given."""
-        made = Made(ref, recipe, tuple(args), stats or measure(tensor), event)
+        made = Made(ref, recipe, tuple(args), stats or self.backlog.measure(tensor), event)
         if ref.layout.size == 1:
             made.scalar = copied(tensor, ref)
         self.values.append(made)
@@ -145,12 +148,14 @@ class Dataflow:
             id = region.views[view.key] = self._content(region, tensor, ref, event)
         for view, parent, taken in reversed(chain):
             name = taken.name.removesuffix("_") if view.key in self._parents and taken else "view"
-            if name in _KEEPS_EVERY_ELEMENT and view.dtype == parent.dtype:
-                stats = scaled(self.values[id].stats, view.layout.size // parent.layout.size)
-                if view.key in self._parents and stats.size == view.layout.size:
-                    self.values.append(Made(view, View(name), (id,), stats, taken))
-                    region.views[view.key] = id = len(self.values) - 1
-                    continue
+            times, rest = divmod(view.layout.size, parent.layout.size)
+            keeps_all = name in _KEEPS_EVERY_ELEMENT and view.dtype == parent.dtype and not rest
+            if keeps_all and view.key in self._parents:
+                base = self.values[id]
+                stats = base.measured if times == 1 else partial(_repeated, base, times)
+                self.values.append(Made(view, View(name), (id,), stats, taken))
+                region.views[view.key] = id = len(self.values) - 1
+                continue
             id = self.add(seen_as(view, tensor.detach(), ref), view, View(name), [id], taken)
             region.views[view.key] = id
         return id
@@ -271,6 +276,10 @@ class Dataflow:
                 return self._bound.setdefault(ref.key, self._bound[whole.key])
         self.bring_in(tensor, ref, event)
         return self._bound[ref.key]
+
+
+def _repeated(base: Made, times: int) -> Stats:
+    return scaled(base.stats, times)
 
 
 def _contains(outer: Ref, inner: Ref) -> bool:

@@ -10,27 +10,31 @@ import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from graphloupe.diagnose.snapshot import Diagnosable
+from graphloupe.frameworks.common import interrupts
 from graphloupe.frameworks.common.muting import muted
 from graphloupe.frameworks.torch.arrays import Ref, Whole, from_host, is_plain, to_host
 from graphloupe.frameworks.torch.reach import Reach
 from graphloupe.frameworks.torch.trace.editing import Trial
+from graphloupe.frameworks.torch.trace.limits import (
+    SECONDS_BETWEEN_REPORTS,
+    Limits,
+    examining,
+    is_out_of_memory,
+)
 from graphloupe.frameworks.torch.trace.nodes import Nodes
 from graphloupe.frameworks.torch.trace.observer import eagerly, plainly
 from graphloupe.frameworks.torch.trace.opening import Opener
+from graphloupe.frameworks.torch.trace.plain_run import PlainRun
 from graphloupe.frameworks.torch.trace.recipes import OpCall, Outside, Unseen, laid_out
 from graphloupe.frameworks.torch.trace.replaying import Replayer
 from graphloupe.frameworks.torch.trace.tape import Event
-from graphloupe.frameworks.torch.trace.traced_run import (
-    SECONDS_BETWEEN_REPORTS,
-    TracedRun,
-    is_out_of_memory,
-)
+from graphloupe.frameworks.torch.trace.traced_run import TracedRun
 from graphloupe.frameworks.torch.trace.values import TorchValue, dense
 from graphloupe.ir import progress
 from graphloupe.ir.dtypes import cast
@@ -46,6 +50,7 @@ from graphloupe.record.values import Health, HostValue, Stats, Value
 
 Staging = Callable[[], AbstractContextManager[Any]]
 
+_TRYING = "Trying a fix on"
 _LEAST_BUDGET = 32 << 20
 _SHARE_OF_PEAK = 0.2
 
@@ -85,9 +90,10 @@ def trace_call(
     reach = reach or Reach(function, {**dict(modules), **arguments})
     lent = {Ref(tensor).key: values for tensor, values in copies if is_plain(tensor)}
     run = TracedRun(reach, arguments, lent, budget, seconds)
-    with staged(), progress.showing(name, "Tracing"):
-        run.trace(function)
-    return TorchTrace(run, function, staged, name, call, budget)
+    with examining():
+        with staged(), progress.showing(name, "Tracing"):
+            run.trace(function)
+        return TorchTrace(run, function, staged, name, call, budget)
 
 
 class TorchTrace(Diagnosable):
@@ -113,7 +119,7 @@ class TorchTrace(Diagnosable):
         self._reach, self._arguments, self._lent = run.reach, run.arguments, run.lent
         self._staged, self._report_due = staged, 0.0
         self._values = values = run.flow.values
-        self._seconds, self._deadline = run.seconds, math.inf
+        self._seconds, self._deadline = run.limits.seconds, math.inf
         nodes, results = Nodes(values, run.results, self._run_on_host), run.results
         self.graph, self.titles, self._numbers = nodes.graph, nodes.titles, nodes.numbers
         devices = {made.ref.device.type for made in values} - {"cpu"}
@@ -124,6 +130,8 @@ class TorchTrace(Diagnosable):
         """The gradients that the call leaves behind, by such names as "fc.weight.grad"."""
         self.result_keys: Sequence[Hashable] = results.keys()
         """For each result: its path in what was returned, or the id of the tensor that it is."""
+        self._titles_by_name = results.titles_by_name(self.titles)
+        self._talks_to_ranks = run.tracer.talks_to_ranks
         self.modules = [(path, module) for module, path in results.paths.items()]
         self.module_calls = [
             ModuleCall(results.paths[module], module, inputs, outputs)
@@ -151,7 +159,7 @@ class TorchTrace(Diagnosable):
     def diagnosis(self) -> Diagnosis | None:
         self._deadline = time.monotonic() + self._seconds
         try:
-            with self._replayer.undisturbed():
+            with examining(), self._replayer.undisturbed():
                 return super().diagnosis()
         finally:
             self._deadline = math.inf
@@ -193,28 +201,53 @@ class TorchTrace(Diagnosable):
         self._lent.clear()
 
     def retried(self, changes: Sequence[Change]) -> Retried:
+        """The run is traced only if its trace is asked for, or its results alone leave doubt."""
+
+        @cache
+        def traced() -> TorchTrace:
+            trial = Trial(changes, self.modules, self._reach, self._arguments)
+            return self._again(partial(trial.run, self.function), trial.converted, _TRYING)
+
         trial = Trial(changes, self.modules, self._reach, self._arguments)
-        trace = self._again(partial(trial.run, self.function), trial.converted, "Trying a fix on")
-        results = zip(trace.graph.results, trace.titles, strict=True)
-        failed = [title for id, title in results if not trace.stats()[id].finite]
-        return Retried(failed, trial.readings, lambda: trace, trial.remark)
+        run = PlainRun(self._lent.keys() | self.footprint.written, self._time_left())
+        paths = {module: path for path, module in self.modules}
+        with self._once_more(trial.converted, _TRYING, run.limits):
+            function = partial(trial.run, self.function)
+            failed = run.spoilt(function, self._reach, paths, self._arguments, self._titles_by_name)
+        if failed is None:
+            results = zip(traced().graph.results, traced().titles, strict=True)
+            failed = [title for id, title in results if not traced().stats()[id].finite]
+        return Retried(failed, trial.readings, traced, trial.remark)
 
     def _again(
         self, function: Callable[[], Any], setting: Staging, work: str, poisoned: bool = False
     ) -> TorchTrace:
-        """The trace of another whole run, in the time that is left. Its printing is dropped."""
-        events = (made.event for made in self._values if made.event and made.event.op)
-        if any("c10d" in event.op.namespace for event in events):
+        """The trace of another whole run."""
+        run = TracedRun(self._reach, self._arguments, self._lent, self.budget, self._time_left())
+        run.tracer.poisons = poisoned
+        with self._once_more(setting, work, run.limits):
+            run.trace(function)
+        return TorchTrace(run, self.function, self._staged, self.recording.name, None, self.budget)
+
+    def _time_left(self) -> float:
+        return min(self._seconds, self._deadline - time.monotonic())
+
+    @contextmanager
+    def _once_more(self, setting: Staging, work: str, limits: Limits) -> Iterator[None]:
+        """Surround another whole run, which has to reach its end. Its printing is dropped."""
+        if self._talks_to_ranks:
             raise UnavailableError("the call talks to other ranks, which would have to join in.")
         self._pulse()
-        name, left = self.recording.name, min(self._seconds, self._deadline - time.monotonic())
-        run = TracedRun(self._reach, self._arguments, self._lent, self.budget, left)
-        run.tracer.poisons = poisoned
-        with self.staged(), setting(), muted(), progress.showing(name, work):
-            run.trace(function)
-        if run.cut_short:
-            raise UnavailableError(f"{run.reason}.")
-        return TorchTrace(run, self.function, self._staged, name, None, self.budget)
+        try:
+            with self.staged(), setting(), muted(), progress.showing(self.recording.name, work):
+                yield
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            limits.reason = "memory ran out"
+        if limits.reason:
+            self._pulse()  # It knows how long the whole diagnosis was given.
+            raise UnavailableError(f"{limits.reason}.")
 
     def event(self, node: int) -> Event | None:
         """The op that made a node's value, with its site."""
@@ -333,6 +366,7 @@ class TorchTrace(Diagnosable):
             ) from None
 
     def _pulse(self) -> None:
+        interrupts.deliver()
         if (now := time.monotonic()) > self._report_due:
             self._report_due = now + SECONDS_BETWEEN_REPORTS
             progress.report("computing values again")

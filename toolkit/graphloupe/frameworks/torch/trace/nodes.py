@@ -66,50 +66,48 @@ class Nodes:
         return not isinstance(made.recipe, Outside)
 
     def _node(self, id: int, made: Made) -> Node:
-        node = self._placed(id, made)
         recipe, results = made.recipe, self._results
+        attrs, whereabouts = self._placed(made)
+        dtype, shape = made.ref.dtype, made.ref.layout.shape
+        is_given = id in results.state or isinstance(recipe, Outside)
+        if not is_given and (made.args or _constant(made) is None):
+            attrs |= _description(id, made)
+            attrs |= {"dtype": dtype, "shape": shape, "function": partial(self._run, id)}
+            node = Node(id, "foreign", made.args, attrs, dtype, shape, None, *whereabouts)
+            numbers = self._non_finite_numbers(made, node)
+            return replace(node, args=(*made.args, *numbers)) if numbers else node
+        node = Node(id, "shared", (), {}, dtype, shape, None, *whereabouts)
         if id in results.inputs:
             return Node(id, "input", (), {}, node.dtype, node.shape, results.inputs[id])
         if (place := results.state.get(id)) is not None:
             # Optimizer state is drawn with its update, and anything else with its own module.
             scope = node.scope if place.optimizer is not None else place.scope
             phase = node.phase if scope == node.scope else "forward"
-            return replace(node, op="shared", attrs={}, name=place.name, scope=scope, phase=phase)
+            return replace(node, name=place.name, scope=scope, phase=phase)
         if _is_from_numpy(made) and node.source is not None:
             name = node.source.target or node.source.expression
-            return replace(node, op="input", attrs={}, name=name)
+            return replace(node, op="input", name=name)
         if (constant := _constant(made)) is not None:
             return replace(node, op="constant", attrs=constant)
-        if isinstance(recipe, Outside):
-            return replace(node, op="shared", attrs={})
-        attrs = {**node.attrs, **_description(id, made), "dtype": node.dtype, "shape": node.shape}
-        attrs["function"] = partial(self._run, id)
-        return replace(node, args=(*made.args, *self._non_finite_numbers(made, node)), attrs=attrs)
+        return node
 
-    def _placed(self, id: int, made: Made) -> Node:
-        """A node with the value's type, and all that is known of where it was made."""
-        node = Node(id, "foreign", (), {}, made.ref.dtype, made.ref.layout.shape)
+    def _placed(self, made: Made) -> tuple[dict[str, Any], tuple[Any, ...]]:
+        """A value's module as attributes; and its node's scope, phase, source and forward node."""
         if (event := made.event) is None:
-            return node
+            return {}, ()
         site = event.site
         if site.in_engine and event.forward is None and made.args:
             # Storing a gradient belongs to no forward op, so it goes with the gradient's own.
             latest = self._table[made.args[-1]]
             if latest.phase == "backward":
                 attrs = {k: v for k, v in latest.attrs.items() if k in ("module", "module_type")}
-                return Node(
-                    *(id, "foreign", (), attrs, node.dtype, node.shape, None),
-                    *(latest.scope, "backward", latest.source, latest.gradient_of),
-                )
+                return attrs, (latest.scope, "backward", latest.source, latest.gradient_of)
         attrs = {}
         if site.module in self._results.paths:
             path = self._results.paths[site.module]
             attrs = {"module": path, "module_type": type(site.module).__name__}
-        return Node(
-            *(id, "foreign", (), attrs, node.dtype, node.shape, None),
-            *(self._results.scopes.of(event), site.phase, site.source),
-            self._first_value.get(event.forward) if event.forward else None,
-        )
+        forward = self._first_value.get(event.forward) if event.forward else None
+        return attrs, (self._results.scopes.of(event), site.phase, site.source, forward)
 
     def _non_finite_numbers(self, made: Made, user: Node) -> list[int]:
         """An operand for each such Python number, since the −Inf of a mask is there on purpose."""

@@ -18,6 +18,10 @@ from graphloupe.frameworks.torch.trace.sites import Site, Sites
 from graphloupe.frameworks.torch.trace.tape import Event
 
 _BULK_READS = ("tolist", "numpy", "__array__", "__dlpack__")
+_QUESTIONS = frozenset(
+    ("size", "dim", "numel", "shape", "dtype", "device", "ndim", "grad", "is_sparse", "is_complex")
+)
+"""They are asked often, and run no op."""
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _NODES_AFTER_AN_OP = 8
 """An in-place op on a view makes a few autograd nodes after it."""
@@ -48,6 +52,10 @@ class Observer(compat.DispatchMode):
         """Python is taking all of a tensor's values."""
         raise NotImplementedError
 
+    def note_address(self, tensor: Any) -> None:
+        """Python is taking a tensor's address, perhaps for a kernel of the user's."""
+        return
+
     def note_repointing(self, tensor: Any) -> None:
         """`tensor.data = …` is about to run."""
         raise NotImplementedError
@@ -65,7 +73,7 @@ class Observer(compat.DispatchMode):
         if forward is None:
             return site, None
         source = forward.site.source if site.in_engine else site.source
-        return site._replace(source=source, module=forward.site.module), forward
+        return Site(source, forward.site.module, *site[2:]), forward
 
 
 class _ForwardOps:
@@ -74,6 +82,8 @@ class _ForwardOps:
     def __init__(self) -> None:
         self._numbers: list[int] = []
         self._events: dict[int, list[Event]] = {}
+        self._latest: tuple[int, Event | None] = -1, None
+        """The number of the latest backward node, and its op."""
 
     def add(self, event: Event) -> None:
         number = compat.newest_node_number()
@@ -86,7 +96,11 @@ class _ForwardOps:
         node = compat.running_autograd_node()
         if node is None or not self._numbers:
             return None
-        number, name = compat.node_number(node), node.name().partition("Backward")[0].lower()
+        if (number := compat.node_number(node)) != self._latest[0]:
+            self._latest = number, self._find(number, node.name().partition("Backward")[0].lower())
+        return self._latest[1]
+
+    def _find(self, number: int, name: str) -> Event | None:
         if not self._numbers[0] <= number <= self._numbers[-1] + _NODES_AFTER_AN_OP:
             return None
         if "copyslices" in name:  # That node is made after its op, not before.
@@ -107,7 +121,7 @@ def is_recording() -> bool:
 def plainly() -> Iterator[None]:
     """Run ops as they are: with no autograd, no autocast and no mode of anyone's."""
     with (
-        compat.without_dispatch_modes(),
+        compat.without_dispatch_modes() if compat.dispatch_mode_count() else nullcontext(),
         compat.without_function_modes(),
         torch.no_grad(),
         compat.without_autocast(),
@@ -146,6 +160,10 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         observer, options = self._observer, options or {}
         name = getattr(function, "__name__", "")
+        if name in _QUESTIONS or (
+            name == "__get__" and getattr(function.__self__, "__name__", "") in _QUESTIONS
+        ):
+            return function(*args, **options)
         outer = observer.via, observer.checking
         observer.via = sites.via_of(function)
         classes = args[1] if len(args) > 1 else options.get("num_classes", -1)
@@ -153,10 +171,11 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc]
         try:
             if name in _BULK_READS:
                 observer.note_read(args[0])
+            elif name == "data_ptr":
+                observer.note_address(args[0])
             elif name == "__set__" and function.__self__ is compat.DATA_ATTRIBUTE:
                 observer.note_repointing(args[0])
-            with _unfused() if name in _RECURRENT else nullcontext():
-                result = function(*args, **options)
+            result = (_unfused()(function) if name in _RECURRENT else function)(*args, **options)
         finally:
             observer.via, observer.checking = outer
         if name in ("tensor", "as_tensor", "new_tensor") and args and type(args[-1]) is float:

@@ -6,7 +6,7 @@ A value is a tensor with the dtype, shape and strides of its `Ref`. No recipe wr
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -116,11 +116,18 @@ class Made:
     ref: Ref
     recipe: Recipe
     args: tuple[int, ...]
-    stats: Stats
+    measured: Stats | Callable[[], Stats]
+    """Its statistics, or what gives them once its device has caught up."""
     event: Event | None
     """The op that made it, or that first read it."""
     scalar: Any = None
     """The value itself, if it has only one element."""
+
+    @property
+    def stats(self) -> Stats:
+        if not isinstance(self.measured, Stats):
+            self.measured = self.measured()
+        return self.measured
 
 
 def blank(ref: Ref) -> Any:
@@ -135,6 +142,8 @@ def copied(tensor: Any, ref: Ref) -> Any:
     """A tensor's values in new memory that is laid out as `ref` is."""
     if isinstance(ref, Whole):
         return tensor.detach().clone()
+    if not ref.shape and not ref.conjugate and not compat.is_lazy_zero(tensor):
+        return tensor.detach().to(ref.device, ref.torch_dtype, copy=True)
     copy = blank(ref)
     once(copy, ref).copy_(once(tensor.detach(), ref))
     return copy

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from graphloupe.frameworks.common.authorship import Witness
+from graphloupe.frameworks.common.code_names import names_in
 from graphloupe.frameworks.common.errors import UnsupportedError
 from graphloupe.frameworks.common.interrupts import finish
 from graphloupe.frameworks.common.muting import muted
@@ -20,10 +21,10 @@ from graphloupe.frameworks.torch.monitor.intake import Intake
 from graphloupe.frameworks.torch.monitor.peaks import not_finite
 from graphloupe.frameworks.torch.monitor.snapshot import Snapshot, training_state
 from graphloupe.frameworks.torch.reach import Reach, tensors_in
+from graphloupe.frameworks.torch.trace.limits import is_distributed
 from graphloupe.frameworks.torch.trace.native import TorchTrace, trace_call
 from graphloupe.frameworks.torch.trace.observer import Observer
 from graphloupe.frameworks.torch.trace.recorded_call import RealCall
-from graphloupe.frameworks.torch.trace.traced_run import is_distributed
 from graphloupe.frameworks.torch.translate.importing import imported
 from graphloupe.monitor.adapter import Captured, Traced
 from graphloupe.monitor.measurements import Measurements
@@ -146,6 +147,7 @@ class _Stage:
         sizes = [each.values.nbytes for each in start.copies.kept.values()]
         self.is_small = sum(sizes) <= MEMORY_BUDGET
         self._made: set[int] = set()
+        self._has_run = False
 
     @property
     def met_compiled(self) -> bool:
@@ -177,7 +179,7 @@ class _Stage:
         self._witness = witness = Witness(self._holds_new_tensor)
         self._containers = present.variables.containers
         try:
-            start.rewind(witness)
+            start.rewind(witness, present)
             yield
         finally:
             finish(lambda: present.restore(witness))
@@ -194,9 +196,18 @@ class _Stage:
         with (
             self.require_start().ambient.entered(),
             self.intake.during(self.arguments),
-            self._witness.observing(self._containers),
+            self._witnessing(),
         ):
             yield
+
+    def _witnessing(self) -> contextlib.AbstractContextManager[None]:
+        """A witness hears of every Python call, ours too, so it is called only if it can help."""
+        codes = self.require_start().reach.codes
+        may_start_thread = any("start" in names_in(code) for code in codes)
+        asks_after_compiler, self._has_run = compat.has_compiled() and not self._has_run, True
+        if self._witness.alone and not may_start_thread and not asks_after_compiler:
+            return contextlib.nullcontext()
+        return self._witness.observing(self._containers)
 
     def _holds_new_tensor(self, value: Any) -> bool:
         tensors = filter(is_plain, tensors_in(value))

@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from graphloupe.frameworks.torch.trace.observer import plainly
@@ -195,7 +196,7 @@ class Replayer:
         """The user's own tensor, if it still has the values that the call found."""
         made = self._values[id]
         seen = set() if self._seen_unchanged is None else self._seen_unchanged
-        if is_allocated(made.ref, memory) and (id in seen or measure(memory) == made.stats):
+        if is_allocated(made.ref, memory) and (id in seen or _same(measure(memory), made.stats)):
             seen.add(id)
             return memory
         raise UnavailableError(
@@ -223,6 +224,13 @@ class Replayer:
             f"{self._describe(id)} cannot be computed again, and there was no room to keep it.",
             "A larger memory_budget keeps more.",
         )
+
+
+def _same(now: Stats, then: Stats) -> bool:
+    """Equal, but for the mean's last digits, which depend on the way that it was measured."""
+    slack = 1e-6 * max(abs(then.min or 0), abs(then.max or 0))
+    is_near = math.isclose(now.mean or 0, then.mean or 0, abs_tol=slack)
+    return is_near and replace(now, mean=then.mean) == then
 
 
 def _alike(again: Stats, first: Stats) -> bool:

@@ -87,6 +87,12 @@ class Results:
         paths = [path if at < self.returned else None for at, (_, path) in enumerate(self.outputs)]
         return [*paths, *tensors]
 
+    def titles_by_name(self, titles: Sequence[str]) -> dict[str, str]:
+        """The title of each result: by its place's name, or by "return" and its path."""
+        paths = [f"return {path}" for _, path in self.outputs[: self.returned]]
+        names = {place.name for place, _ in self._after}.intersection(titles[self.returned :])
+        return {name: name for name in names} | dict(zip(paths, titles, strict=False))
+
     def note_returned(self, result: Any) -> None:
         reads = list(self._tracer.reads)
         unexplained = False

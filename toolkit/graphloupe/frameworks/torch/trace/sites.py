@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Hashable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -58,6 +59,8 @@ class Site(NamedTuple):
     optimizer: Any = None
     in_engine: bool = False
     """Whether autograd's own formula ran the op, with no line of the user's in between."""
+    in_function: bool = False
+    """Whether it ran in a pass of an `autograd.Function`."""
 
 
 def via_of(function: Any) -> str | None:
@@ -70,10 +73,13 @@ def via_of(function: Any) -> str | None:
 
 
 class Sites:
-    """Reads the stack. Each call site's text is read once."""
+    """Reads the stack. Each distinct one is read once."""
 
     def __init__(self) -> None:
-        self._sources: dict[tuple[Any, int, str | None], Source] = {}
+        self._sources: dict[Hashable, Source] = {}
+        self._sites: dict[Hashable, Site] = {}
+        self._codes: dict[int, tuple[CodeType, bool]] = {}
+        """By id, each code that has run, and whether it is a method. Holding it keeps its id."""
         self._differentiated = False
 
     def here(self, via: str | None) -> Site:
@@ -81,6 +87,38 @@ class Sites:
 
         `via` names the PyTorch function that is running, unless a frame knows better.
         """
+        stack, module, optimizer = self._stack()
+        running = compat.running_autograd_node() is not None
+        modes = running, torch.is_grad_enabled(), self._differentiated
+        key = (via, id(module), id(optimizer), *modes, *stack)
+        if (site := self._sites.get(key)) is None:
+            site = self._sites[key] = self._read(via, module, running)
+        return site
+
+    def _stack(self) -> tuple[list[int], Any, Any]:
+        """The running instructions, and the innermost running module and optimizer.
+
+        Unlike hooks, frames also show `model.encode(x)`.
+        """
+        stack: list[int] = []
+        module = optimizer = None
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None:
+            code = frame.f_code
+            if (known := self._codes.get(id(code))) is None:
+                known = self._codes[id(code)] = code, _is_method(code)
+            if known[1] and code.co_filename.startswith(OURS):
+                break  # The recording began here.
+            if known[1] and module is None:
+                owner = frame.f_locals.get("self")
+                module = owner if isinstance(owner, torch.nn.Module) else None
+                if optimizer is None and isinstance(owner, torch.optim.Optimizer):
+                    optimizer = owner
+            stack += id(code), frame.f_lasti
+            frame = frame.f_back
+        return stack, module, optimizer
+
+    def _read(self, via: str | None, module: Any, running: bool) -> Site:
         frame: FrameType | None = inspect.currentframe()
         engine = updating = False
         optimizer = None
@@ -109,35 +147,27 @@ class Sites:
             via = f"{type(optimizer).__name__}.step"
 
         # On a GPU the engine has threads of its own, whose stacks are empty.
-        running = compat.running_autograd_node() is not None
         phase: Phase = "forward"
         if engine or (running and (frame is None or not torch.is_grad_enabled())):
             phase, self._differentiated = "backward", True
         elif updating or (self._differentiated and not torch.is_grad_enabled()):
             phase = "update"
         source = None if frame is None else self._source(frame, via)
-        return Site(source, _module(), phase, optimizer, running and (engine or frame is None))
+        in_engine = running and (engine or frame is None)
+        return Site(source, module, phase, optimizer, in_engine, custom_function() is not None)
 
     def _source(self, frame: FrameType, via: str | None) -> Source:
-        key = (frame.f_code, frame.f_lasti, via)
+        key = (id(frame.f_code), frame.f_lasti, via)
         if key not in self._sources:
             self._sources[key] = provenance.source_of(frame, via)
         return provenance.with_caller(self._sources[key], provenance.frames_from(frame))
 
 
-def _module() -> Any:
-    """The innermost running module. Unlike hooks, frames also show `model.encode(x)`."""
-    frame: FrameType | None = inspect.currentframe()
-    while frame is not None:
-        code = frame.f_code
-        if code.co_argcount and code.co_varnames[0] == "self" and code.co_name != "__init__":
-            if not code.co_filename.startswith(OURS):
-                if isinstance(owner := frame.f_locals.get("self"), torch.nn.Module):
-                    return owner
-            elif code.co_name == "record":
-                return None
-        frame = frame.f_back
-    return None
+def _is_method(code: CodeType) -> bool:
+    """Whether it may be a module's method. Of our own, only the observer's `record` counts."""
+    if not code.co_argcount or code.co_varnames[0] != "self" or code.co_name == "__init__":
+        return False
+    return code.co_name == "record" or not code.co_filename.startswith(OURS)
 
 
 class CustomFunction(NamedTuple):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,12 @@ _BATCH_NORMS = (
     "miopen_batch_norm",
     "batch_norm_update_stats",
     "batch_norm_gather_stats_with_counts",
+)
+_UNSEEN_NAMESPACES = ("profiler", "streams")
+_COLLECTIVE = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
+_OVERWRITERS = (
+    *("copy_", "_foreach_copy_", "fill_", "zero_", "_foreach_zero_", "bernoulli_", "normal_"),
+    *("uniform_", "exponential_", "random_", "cauchy_", "geometric_", "log_normal_"),
 )
 _MASKED = ("index", "index_put", "index_put_", "_index_put_impl_", "masked_select")
 _LIST_OPS = ("_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd", "_amp_foreach_")
@@ -48,19 +54,23 @@ class Event:
     counts: list[int] = field(default_factory=list)
     """For each mask that it indexed with, how many elements were chosen."""
 
-    @functools.cached_property
-    def name(self) -> str:
+    def __post_init__(self) -> None:
+        self.name = "" if self.op is None else op_name(self.op)
         """The op's name: "add_" for `aten::add_.Tensor`. Other libraries' keep their prefix."""
-        return op_name(self.op)
 
     @property
     def targets(self) -> list[Ref | None]:
         """All that it computes: what it returned, then what it changed."""
         return [*self.returned, *refs(self.changed)]
 
+    @property
+    def has_parts(self) -> bool:
+        is_on_lists = self.name.startswith(_LIST_OPS)
+        return is_on_lists and not isinstance(self.arguments.get("scalars"), Ref)
+
     def parts(self) -> Iterator[Event]:
         """An op on lists of tensors, as one op for each place in them; any other op as it is."""
-        if not self.name.startswith(_LIST_OPS) or isinstance(self.arguments.get("scalars"), Ref):
+        if not self.has_parts:
             yield self
             return
 
@@ -103,10 +113,49 @@ def op_name(op: Any) -> str:
     return str(compat.schema(op).name).removeprefix("aten::")
 
 
+class Traits(NamedTuple):
+    """What has to be known of an op each time that it runs."""
+
+    name: str
+    simpler: Callable[..., Any] | None
+    """The same op in plainer ones, if it is to be seen as those."""
+    is_collective: bool
+    is_random: bool
+    reshapes_itself: bool
+    may_write: bool
+    allocates: bool
+    """Whether its schema has a result in new memory."""
+    shape_only: frozenset[str]
+    """The arguments whose elements make no difference to it."""
+
+
+@functools.cache
+def traits_of(op: Any) -> Traits | None:
+    """None for an op that has no schema, or that computes nothing."""
+    if not isinstance(op, compat.OpOverload) or op.namespace in _UNSEEN_NAMESPACES:
+        return None
+    if (name := op_name(op)) == "record_stream":
+        return None
+    schema = compat.schema(op)
+    outs = [each.name for each in schema.arguments if each.is_out]
+    ignores_self = name.endswith("_like") or name.startswith("new_") or name in _OVERWRITERS
+    return Traits(
+        name,
+        compat.composite_kernel(op),
+        op.namespace in _COLLECTIVE,
+        torch.Tag.nondeterministic_seeded in op.tags,
+        torch.Tag.inplace_view in op.tags,
+        name in _BATCH_NORMS or bool(_declared_writes(op)),
+        any(each.alias_info is None for each in schema.returns),
+        frozenset([*outs, *["self"] * ignores_self]),
+    )
+
+
 def by_name(op: Any, args: Any, options: dict[str, Any]) -> dict[str, Any]:
     """An op's arguments by the names in its schema, defaults included."""
-    named = {**_defaults(op), **options}
-    named.update(zip(_defaults(op), args, strict=False))
+    defaults = _defaults(op)
+    named = {**defaults, **options}
+    named.update(zip(defaults, args, strict=False))
     return named
 
 

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import math
-import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,16 +12,14 @@ from graphloupe.frameworks.torch import compat
 from graphloupe.frameworks.torch.reach import Reach
 from graphloupe.frameworks.torch.trace import naming
 from graphloupe.frameworks.torch.trace.dataflow import Dataflow
-from graphloupe.frameworks.torch.trace.observer import eagerly, plainly
+from graphloupe.frameworks.torch.trace.limits import Limits
+from graphloupe.frameworks.torch.trace.observer import plainly
 from graphloupe.frameworks.torch.trace.recipes import Outside
 from graphloupe.frameworks.torch.trace.results import Results, held_by, local
-from graphloupe.frameworks.torch.trace.tracer import Stopped, Tracer
+from graphloupe.frameworks.torch.trace.tracer import Tracer
 from graphloupe.frameworks.torch.trace.undoing import Bindings, Footprint
-from graphloupe.ir import progress
-from graphloupe.record.notation import counted
 from graphloupe.record.trace import MEMORY_BUDGET
 
-SECONDS_BETWEEN_REPORTS = 0.25
 _MOST_VALUES = 1_000_000
 
 
@@ -45,24 +39,20 @@ class TracedRun:
     ) -> None:
         self.flow = flow = Dataflow(lent, MEMORY_BUDGET if budget is None else budget)
         self.reach, self.arguments, self.lent = reach, arguments, lent
-        self.seconds = math.inf if seconds is None else seconds
+        self.limits = Limits(seconds)
         self.tracer = Tracer(flow, self._pulse)
-        self.reason = ""
-        """Why the run ended early, if it did."""
-        self._deadline = time.monotonic() + self.seconds
-        self._report_due = 0.0
 
     @property
     def cut_short(self) -> str:
         """Where and why the run ended early, if it did."""
-        if not self.reason:
+        if not self.limits.reason:
             return ""
         if (latest := self.tracer.latest) is None:
-            return f"The evidence ends before the call's first op, as {self.reason}."
+            return f"The evidence ends before the call's first op, as {self.limits.reason}."
         module, phase = self.results.paths.get(latest.site.module), latest.site.phase
         where = f"{latest.name} in {module}" if module else latest.name
         when = "the update" if phase == "update" else f"the {phase} pass"
-        ending = f"The evidence ends at {where}, in {when}, where {self.reason}."
+        ending = f"The evidence ends at {where}, in {when}, where {self.limits.reason}."
         unsure = " That this value reached the call's results was not seen."
         return ending + unsure * bool(self.results.outputs)
 
@@ -79,16 +69,18 @@ class TracedRun:
                 for place, ref in before:
                     if isinstance(weight := place.get(), torch.nn.Parameter):
                         flow.expect_weight(local(weight), ref)
-            result = self._called(function)
+            result = self.limits.call(self.tracer, function)
             with plainly():
                 inputs = self._inputs(arguments) | inputs
+                flow.backlog.settle()
                 self.tracer.peak_bytes = max(self.tracer.peak_bytes, flow.bytes_in_use())
                 self.results = Results(self.tracer, reach, arguments, inputs, before)
-                if self.reason:
+                if self.limits.reason:
                     self.results.note_loose_ends()
                 else:
                     self.results.note_returned(result)
                     self.results.note_state()
+                flow.backlog.settle()
         finally:
             finish(lambda: self._take_back(bindings))
 
@@ -101,42 +93,12 @@ class TracedRun:
                     inputs[id], leaf.tensor = name, tensor
         return inputs
 
-    def _called(self, function: Callable[[], Any]) -> Any:
-        try:
-            with warnings.catch_warnings(), eagerly():
-                warnings.simplefilter("ignore")  # The real run has given them.
-                return self.tracer.record(function)
-        except Stopped as stop:
-            self.reason = str(stop)
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            self.reason = "memory ran out"
-        gc.collect()  # The error's frames held the call's activations.
-        return None
-
     def _pulse(self) -> None:
-        count, now = len(self.flow.values), time.monotonic()
-        if now > self._report_due:
-            self._report_due = now + SECONDS_BETWEEN_REPORTS
-            progress.report(counted(count, "value"))
-        # A rank that stopped alone would leave the others waiting for it.
-        if now > self._deadline and not is_distributed():
-            raise Stopped(f"time was up after {self.seconds:.3g} s")
-        if count > _MOST_VALUES and not is_distributed():
-            raise Stopped(f"it had made {_MOST_VALUES:,} values")
+        self.limits.pulse()
+        if len(self.flow.values) > _MOST_VALUES:
+            self.limits.stop(f"it had made {_MOST_VALUES:,} values")
 
     def _take_back(self, bindings: Bindings) -> None:
         if not hasattr(self, "footprint"):
             self.footprint = Footprint(self.tracer, bindings)
         self.footprint.take_back()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return "can't allocate memory" in str(error) or "out of memory" in str(error)
-
-
-def is_distributed() -> bool:
-    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())

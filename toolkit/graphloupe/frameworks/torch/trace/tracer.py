@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,33 +16,24 @@ from torch.nn.modules import module as modules
 from graphloupe.frameworks.torch import compat
 from graphloupe.frameworks.torch.arrays import Ref, flat, is_plain, mapped, obstacle, refs
 from graphloupe.frameworks.torch.reach import tensors_in
+from graphloupe.frameworks.torch.trace.backlog import Later
 from graphloupe.frameworks.torch.trace.dataflow import Dataflow
 from graphloupe.frameworks.torch.trace.observer import Observer, generator_of, plainly
 from graphloupe.frameworks.torch.trace.recipes import OpCall, Outside, Unseen
 from graphloupe.frameworks.torch.trace.sites import custom_function
 from graphloupe.frameworks.torch.trace.tape import (
     Event,
+    Traits,
     by_name,
     called,
     chosen_counts,
     new_results,
-    op_name,
+    traits_of,
     written_arguments,
 )
-from graphloupe.frameworks.torch.trace.values import measure
 from graphloupe.record.values import Stats
 
-_UNSEEN_NAMESPACES = ("profiler", "streams")
-_COLLECTIVE = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
 ALLOCATORS = ("empty", "new_empty")
-_OVERWRITERS = (
-    *("copy_", "_foreach_copy_", "fill_", "zero_", "_foreach_zero_", "bernoulli_", "normal_"),
-    *("uniform_", "exponential_", "random_", "cauchy_", "geometric_", "log_normal_"),
-)
-
-
-class Stopped(BaseException):
-    """Ends a traced call early. It is no `Exception`, so that the user's code lets it through."""
 
 
 class ModuleRun(NamedTuple):
@@ -62,7 +53,7 @@ class Read(NamedTuple):
 
 
 class Tracer(Observer):
-    """Builds a `Dataflow`. `pulse` is called before each op, and may raise `Stopped`."""
+    """Builds a `Dataflow`. `pulse` is called before each op, and may end the run."""
 
     def __init__(self, flow: Dataflow, pulse: Callable[[], None]) -> None:
         super().__init__(flow.made)
@@ -72,6 +63,7 @@ class Tracer(Observer):
         self.repointed: list[tuple[Any, Any]] = []
         """Each tensor whose `.data` was assigned to, with the memory that it had."""
         self.latest: Event | None = None
+        self.talks_to_ranks = False
         self.poisons = False
         """Whether the memory that `torch.empty` gives is filled with NaN."""
         self.peak_bytes = 0
@@ -82,6 +74,8 @@ class Tracer(Observer):
         self._exported: list[int] = []
         """The values that the running `autograd.Function` has taken out of PyTorch."""
         self._exported_in: Hashable = None
+        self._exposed: set[int] = set()
+        """The storages that a kernel out of sight may have been given."""
 
     def record(self, function: Callable[[], Any]) -> Any:
         with ExitStack() as hooks:
@@ -92,91 +86,114 @@ class Tracer(Observer):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), options: Any = None) -> Any:
         options = options or {}
-        if getattr(op, "namespace", "") in _UNSEEN_NAMESPACES:
-            return op(*args, **options)
-        if not isinstance(op, compat.OpOverload):
-            return self._higher_order(op, args, options)
+        if (traits := traits_of(op)) is None:
+            is_plain_op = isinstance(op, compat.OpOverload)
+            return op(*args, **options) if is_plain_op else self._higher_order(op, args, options)
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A wrapper, such as DTensor, then runs plain ops that are seen.
-        if simpler := compat.composite_kernel(op):
+        if traits.simpler is not None:
             with self:
-                return simpler(*args, **options)
+                return traits.simpler(*args, **options)
         arguments = by_name(op, args, options)
-        tensors = [each for each in flat(arguments) if isinstance(each, torch.Tensor)]
-        if op_name(op) == "record_stream" or any(each.is_meta for each in tensors):
-            return op(*args, **options)
-        self._pulse()
         run = functools.partial(op, *args, **options)
-        if arguments.get("non_blocking"):  # The result is measured at once, so it must be there.
-            arguments["non_blocking"] = False
-            run = functools.partial(called, op, arguments)
         with self._lock, compat.without_function_modes():
-            event = self._event(op, arguments)
-            if op.namespace in _COLLECTIVE:
-                return self._collective(event, tensors, run)
-            return self._op(event, arguments, tensors, run)
+            tensors = [each for each in flat(arguments) if isinstance(each, torch.Tensor)]
+            if any(each.is_meta for each in tensors):
+                return run()
+            self._pulse()
+            if arguments.get("non_blocking") and not tensors[-1].is_cpu:
+                arguments["non_blocking"] = False  # On the host, the result is measured at once.
+                run = functools.partial(called, op, arguments)
+            given = {self.flow.ref(each): each for each in tensors}
+            event = self._event(op, arguments, given)
+            if traits.is_collective:
+                return self._collective(event, given, run)
+            return self._op(event, traits, arguments, given, run)
 
-    def _event(self, op: Any, arguments: dict[str, Any]) -> Event:
+    def _event(self, op: Any, arguments: dict[str, Any], given: dict[Ref, Any]) -> Event:
         site, forward = self._located()
         if site.phase == "backward" and not self.peak_bytes:
             self.peak_bytes = self.flow.bytes_in_use()
-        self.latest = Event(
-            op, mapped(self.flow.ref, arguments, torch.Tensor), site, forward=forward
-        )
+        in_order = iter(given)
+        with_refs = mapped(lambda _: next(in_order), arguments, torch.Tensor)
+        self.latest = Event(op, with_refs, site, forward=forward)
         return self.latest
 
     def _op(
-        self, event: Event, arguments: dict[str, Any], tensors: list[Any], run: Callable[[], Any]
+        self,
+        event: Event,
+        traits: Traits,
+        arguments: dict[str, Any],
+        given: dict[Ref, Any],
+        run: Callable[[], Any],
     ) -> Any:
-        op, flow = event.op, self.flow
-        given = dict(zip(refs(event.arguments), tensors, strict=True))
-        written = written_arguments(op, arguments)
-        reshapes_itself = torch.Tag.inplace_view in op.tags
+        op, flow, name = event.op, self.flow, event.name
+        written = written_arguments(op, arguments) if traits.may_write else []
         operands = None
-        if reshapes_itself:
+        if traits.reshapes_itself:
             given = {ref: tensor.detach() for ref, tensor in given.items()}
         elif written:  # Any other op's operands are read afterwards, and only if it is no view.
-            operands = self._operands(event, given)
-            for ref in refs([event.arguments[name] for name in written]):
-                flow.protect(given[ref], ref, event)
-        if torch.Tag.nondeterministic_seeded in op.tags:
+            operands = self._operands(event, traits, given)
+            self._before_writing(refs([event.arguments[key] for key in written]), given, event)
+        if traits.is_random:
             event.random_state = generator_of(event).get_state()
-        event.counts = chosen_counts(event.name, arguments)
+        event.counts = chosen_counts(name, arguments)
 
         result = run()
 
-        if event.random_state is not None and event.random_state.equal(
-            generator_of(event).get_state()
-        ):
+        if traits.is_random and event.random_state.equal(generator_of(event).get_state()):
             event.random_state = None  # Attention is tagged as random even with no dropout.
-        returned = [arguments["self"]] if reshapes_itself else new_results(op, result)
-        made = self._sort_results(event, returned, given)
-        for name in written:
-            event.changed[name] = mapped(flow.ref, arguments[name], torch.Tensor)
-            changed = [each for each in flat(arguments[name]) if each is not None]
-            made.update(zip(refs(event.changed[name]), changed, strict=True))
-        if event.name == "_local_scalar_dense":
-            self._note_number(event, given, result)
-        elif event.name == "lift_fresh":
+        returned = [arguments["self"]] if traits.reshapes_itself else new_results(op, result)
+        made = self._sort_results(event, traits, returned, given)
+        for key in written:
+            event.changed[key] = mapped(flow.ref, arguments[key], torch.Tensor)
+            changed = [each for each in flat(arguments[key]) if each is not None]
+            made.update(zip(refs(event.changed[key]), changed, strict=True))
+        if name == "_local_scalar_dense":
+            self._note_number(self._operands(event, traits, given), result)
+        elif name == "lift_fresh":
             self._note_arrival(event, *given.popitem())
-        elif event.name.startswith(ALLOCATORS):
+        elif name.startswith(ALLOCATORS):
             self._note_allocation(event, made)
         elif made:
-            stats = {ref: measure(tensor) for ref, tensor in made.items()}
-            operands = self._operands(event, given) if operands is None else operands
-            if not written and not all(each.finite for each in stats.values()):
-                operands = self._confirmed(event, operands, given)
-            for part, targets in _parts(event):
-                self._add_results(part, operands, {ref: (made[ref], stats[ref]) for ref in targets})
+            measured = {ref: (each, flow.backlog.measure(each)) for ref, each in made.items()}
+            if operands is None:
+                operands = self._operands(event, traits, given)
+                if self._needs_confirming(event, given, [stats for _, stats in measured.values()]):
+                    operands = self._confirmed(event, operands, given)
+            if event.has_parts:
+                for part, targets in _parts(event):
+                    own = {ref: measured[ref] for ref in targets}
+                    self._add_results(part, refs(part.arguments), operands, own)
+            else:
+                self._add_results(event, given, operands, measured)
         if (event.views or made) and event.site.phase == "forward":
             self._forward.add(event)
         return result
 
-    def _operands(self, event: Event, given: dict[Ref, Any]) -> dict[Ref, int | None]:
+    def _before_writing(self, targets: list[Ref], given: dict[Ref, Any], event: Event) -> None:
+        for ref in targets:
+            self.flow.protect(given[ref], ref, event)
+        self.flow.backlog.before_writing(ref.storage for ref in targets)
+
+    def _operands(
+        self, event: Event, traits: Traits, given: dict[Ref, Any]
+    ) -> dict[Ref, int | None]:
         """The value of each operand whose elements matter."""
-        ignored = _shape_only(event.op)
+        ignored = traits.shape_only
         unread = refs([event.arguments.get(name) for name in ignored]) if ignored else ()
         return {ref: self.flow.read(t, ref, event) for ref, t in given.items() if ref not in unread}
+
+    def _needs_confirming(
+        self, event: Event, given: dict[Ref, Any], results: Sequence[Stats | Later]
+    ) -> bool:
+        """Whether a result is bad. A card is asked only if a kernel out of sight had an operand."""
+        if any(isinstance(each, Later) for each in results):
+            if event.site.in_function:
+                self._exposed.update(ref.storage for ref in (*given, *refs(event.returned)))
+            if self._exposed.isdisjoint(ref.storage for ref in given):
+                return False
+        return not all((each() if isinstance(each, Later) else each).finite for each in results)
 
     def _confirmed(
         self, event: Event, operands: dict[Ref, int | None], given: dict[Ref, Any]
@@ -187,18 +204,18 @@ class Tracer(Observer):
         return {ref: self.flow.reread(given[ref], ref, event) for ref in operands}
 
     def _sort_results(
-        self, event: Event, returned: Sequence[Any], given: dict[Ref, Any]
+        self, event: Event, traits: Traits, returned: Sequence[Any], given: dict[Ref, Any]
     ) -> dict[Ref, Any]:
         """Tell views from new tensors, and give the new ones."""
         made = {}
         for each in returned:
             is_real = isinstance(each, torch.Tensor) and not each.is_meta
             ref = self.flow.ref(each) if is_real else None
-            if ref and (base := next((r for r in given if r.storage == ref.storage), None)):
-                self.flow.alias(ref, given[base], base, event)
+            if ref and (bases := [r for r in given if r.storage == ref.storage]):
+                self.flow.alias(ref, given[bases[0]], bases[0], event)
                 event.views.append(ref)
                 ref = None
-            elif ref and torch.Tag.inplace_view in event.op.tags:  # `set_` gave it other memory.
+            elif ref and traits.reshapes_itself:  # `set_` gave it other memory.
                 ref = None
             elif ref:
                 made[ref] = each
@@ -206,31 +223,35 @@ class Tracer(Observer):
         return made
 
     def _add_results(
-        self, event: Event, operands: dict[Ref, int | None], made: dict[Ref, tuple[Any, Stats]]
+        self,
+        event: Event,
+        given: Iterable[Ref],
+        operands: dict[Ref, int | None],
+        made: dict[Ref, tuple[Any, Stats | Later]],
     ) -> None:
         args: list[int] = []
         call = OpCall(event, [])
-        for ref in refs(event.arguments):
+        for ref in given:
             id = operands.get(ref)
             call.places.append(None if id is None else len(args))
             args += [] if id is None else [id]
-        new = len(refs(event.returned))
-        for position, ref in enumerate(refs(event.targets)):
+        new = [ref for ref in event.returned if ref is not None]
+        for position, ref in enumerate([*new, *refs(event.changed)] if event.changed else new):
             if ref not in made:
                 call.results.append(None)
                 continue
             tensor, stats = made[ref]
             call.results.append(id := self.flow.add(tensor, ref, call, args, event, stats))
-            if position < new:
+            if position < len(new):
                 self.flow.allocated(ref, id)
             else:
                 self.flow.write(tensor, ref, id, event)
 
-    def _collective(self, event: Event, tensors: list[Any], run: Callable[[], Any]) -> Any:
+    def _collective(self, event: Event, given: dict[Ref, Any], run: Callable[[], Any]) -> Any:
         """It must never be run again, and its results may only be ready later."""
+        self.talks_to_ranks |= "c10d" in event.op.namespace
         if event.name.endswith(("wait_tensor", "barrier")):
             return run()
-        given = dict(zip(refs(event.arguments), tensors, strict=True))
         written = []
         if event.name.endswith(("_", "_out")):
             names = [name for name, value in event.arguments.items() if refs(value)]
@@ -239,8 +260,7 @@ class Tracer(Observer):
         ids = [self.flow.read(t, ref, event) for ref, t in given.items() if ref not in only_written]
         name = event.name.rpartition("::")[2].strip("_")
         args = tuple(id for id in ids if id is not None)
-        for ref in written:
-            self.flow.protect(given[ref], ref, event)
+        self._before_writing(written, given, event)
         result = run()
         for ref in written:
             self.flow.write_unseen(given[ref], ref, Unseen(name, args, event))
@@ -280,8 +300,8 @@ class Tracer(Observer):
             if self.poisons and tensor.is_floating_point() and is_plain(tensor):
                 tensor.fill_(math.nan)
 
-    def _note_number(self, event: Event, given: dict[Ref, Any], number: Any) -> None:
-        for id in self._operands(event, given).values():
+    def _note_number(self, operands: dict[Ref, int | None], number: Any) -> None:
+        for id in operands.values():
             if id is not None and not self.checking:
                 self.reads.append(Read(id, number, len(self.flow.values)))
 
@@ -303,6 +323,7 @@ class Tracer(Observer):
             made.recipe.copy = self.flow.kept(tensor, ref)
 
     def note_read(self, tensor: Any) -> None:
+        self.note_address(tensor)
         with self._aside():
             ids = self._ids([tensor])
         self.reads += [Read(id, None, len(self.flow.values)) for id in ids]
@@ -311,6 +332,11 @@ class Tracer(Observer):
             self._exported = []
         self._exported_in = running.call if running else None
         self._exported += ids
+
+    def note_address(self, tensor: Any) -> None:
+        with self._aside():
+            if is_plain(tensor):
+                self._exposed.add(compat.storage_id(tensor))
 
     def note_repointing(self, tensor: Any) -> None:
         with self._aside():
@@ -357,15 +383,6 @@ def is_readable(tensor: Any) -> bool:
     if wraps or torch.nn.parameter.is_lazy(tensor) or compat.is_transformed(tensor):
         return False
     return not tensor.is_meta
-
-
-@functools.cache
-def _shape_only(op: Any) -> frozenset[str]:
-    """The arguments of an op whose elements make no difference to it."""
-    name = op_name(op)
-    outs = [each.name for each in compat.schema(op).arguments if each.is_out]
-    ignores_self = name.endswith("_like") or name.startswith("new_") or name in _OVERWRITERS
-    return frozenset([*outs, *["self"] * ignores_self])
 
 
 def _parts(event: Event) -> Iterator[tuple[Event, list[Ref]]]:

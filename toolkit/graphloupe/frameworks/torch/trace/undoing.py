@@ -13,7 +13,7 @@ import torch
 
 from graphloupe.frameworks.common.interrupts import finish
 from graphloupe.frameworks.torch import compat
-from graphloupe.frameworks.torch.arrays import Ref, is_plain
+from graphloupe.frameworks.torch.arrays import Key, Ref, is_plain
 from graphloupe.frameworks.torch.reach import tensors_in
 from graphloupe.frameworks.torch.trace.observer import plainly
 from graphloupe.frameworks.torch.trace.recipes import Outside, copied, is_allocated, once
@@ -67,6 +67,11 @@ class Footprint:
             if not self._is_new(memory)
         ]
 
+    @property
+    def written(self) -> set[Key]:
+        """The tensors that `revisited` puts back."""
+        return {ref.key for ref, _ in self._written}
+
     def changed_outside(self, known: set[int], known_tensors: set[int]) -> int:
         """How many tensors the call changed, other than those of these storages and ids."""
         storages = {ref.storage for ref, leaf in self._written if not leaf.literal}
@@ -102,7 +107,7 @@ class Footprint:
             for tensor, memory in memories:
                 tensor.data = memory
             for ref, memory, copy in values:
-                _store(ref, memory, copy)
+                store(ref, memory, copy)
             present.restore()
 
         try:
@@ -116,7 +121,7 @@ class Footprint:
         for tensor, memory in self._repointed:
             tensor.data = memory
         for ref, leaf in self._written:
-            _store(ref, leaf.memory, leaf.copy)
+            store(ref, leaf.memory, leaf.copy)
 
     def _is_new(self, value: Any) -> bool:
         if value is None or is_plain(value):
@@ -124,7 +129,8 @@ class Footprint:
         return -compat.tensor_id(value) in self._made
 
 
-def _store(ref: Ref, memory: Any, values: Any) -> None:
+def store(ref: Ref, memory: Any, values: Any) -> None:
+    """Put earlier values back in a tensor."""
     if is_allocated(ref, memory):
         with plainly(), torch.inference_mode(memory.is_inference()):
             once(memory, ref).copy_(once(values, ref))

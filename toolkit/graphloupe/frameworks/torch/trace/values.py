@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,10 @@ from graphloupe.record.values import EXPONENT_BINS, LOWEST_EXPONENT, Stats, Wind
 
 _CHUNK_ON_HOST = 1 << 18
 """Few enough elements to stay in the cache between passes."""
-_CHUNK_ON_CARD = 1 << 24
+CHUNK_ON_CARD = 1 << 24
 """As many as float32 can count."""
+_SMALL = 4096
+_QUICK = (torch.float32, torch.float64)
 
 
 def dense(tensor: Any) -> Any:
@@ -31,7 +33,10 @@ def dense(tensor: Any) -> Any:
 
 def measure(tensor: Any) -> Stats:
     """A tensor's statistics, in little memory, and with one wait for each chunk that is finite."""
-    if tensor.layout != torch.strided and not tensor.is_mkldnn:
+    if tensor.dtype in _QUICK and is_plain(tensor) and tensor.is_cpu:
+        if 1 < tensor.numel() <= _SMALL and not compat.is_lazy_zero(tensor):
+            return _measured(tensor.detach())
+    elif tensor.layout != torch.strided and not tensor.is_mkldnn:
         merged = tensor.detach().coalesce() if tensor.is_sparse else tensor
         stored = measure(compat.stored_values(merged))
         absent = tensor.numel() * (1 + tensor.is_complex()) - stored.size
@@ -41,7 +46,7 @@ def measure(tensor: Any) -> Stats:
     if size <= 1:
         return _repeated(float(tensor) if size else 0.0, size)
     if size <= _CHUNK_ON_HOST:
-        return _measured(_widened(tensor))
+        return _measured(widened(tensor))
     distinct = _distinct(tensor)
     found = _joined([_measured(chunk) for chunk in _chunks(distinct)])
     return scaled(found, size // distinct.numel())
@@ -84,46 +89,73 @@ def _distinct(tensor: Any) -> Any:
 
 def _chunks(tensor: Any) -> Iterator[Any]:
     """The elements in order, as flat runs in a float dtype that PyTorch is quick at."""
-    most = _CHUNK_ON_HOST * torch.get_num_threads() if tensor.is_cpu else _CHUNK_ON_CARD
-    most = min(most, _CHUNK_ON_CARD)
+    most = _CHUNK_ON_HOST * torch.get_num_threads() if tensor.is_cpu else CHUNK_ON_CARD
+    most = min(most, CHUNK_ON_CARD)
     if tensor.numel() <= most:
-        yield _widened(tensor).reshape(-1)
+        yield widened(tensor).reshape(-1)
     elif tensor.is_contiguous():
-        yield from map(_widened, tensor.view(-1).split(most))
+        yield from map(widened, tensor.view(-1).split(most))
     else:
         rows = most // tensor[0].numel()
         for part in tensor.split(rows) if rows else tensor.unbind():
             yield from _chunks(part)
 
 
-def _widened(tensor: Any) -> Any:
+def widened(tensor: Any) -> Any:
+    """The tensor in float32, or in float64 if that would lose digits."""
     narrow = tensor.element_size() <= 2 or tensor.dtype == torch.float32 or tensor.is_mps
     return tensor.float() if narrow else tensor.double()
 
 
 def _measured(chunk: Any) -> Stats:
-    size, marks = chunk.numel(), torch.empty_like(chunk)
-
-    def count(value: float) -> Any:
-        return torch.eq(chunk, value, out=marks).sum()  # Counting floats is the quicker way.
-
-    total = chunk.sum()
-    if not chunk.is_cpu or math.isfinite(total):
-        low, high, total, zeros = torch.stack([*chunk.aminmax(), total, count(0)]).tolist()
-        if math.isfinite(total):
-            return Stats(size, 0, 0, 0, int(zeros), low, high, total / size)
-    nan = int(torch.ne(chunk, chunk, out=marks).sum())
-    if nan == size:
+    size = chunk.numel()
+    if not chunk.is_cpu:
+        found = from_rough(size, torch.stack(rough_numbers(chunk)).tolist())
+        return found or from_full(size, torch.stack(full_numbers(chunk)).tolist())
+    if math.isfinite(total := chunk.sum().item()):
+        low, high = chunk.aminmax()
+        zeros = size - chunk.count_nonzero().item() if size <= _SMALL else _count(chunk, 0).item()
+        return Stats(size, 0, 0, 0, int(zeros), low.item(), high.item(), total / size)
+    if torch.eq(chunk, chunk, out=torch.empty_like(chunk)).sum().item() == 0:
         return _repeated(math.nan, size)
-    counts = torch.stack([count(math.inf), count(-math.inf), count(0)])
-    posinf, neginf, zeros = map(int, counts.tolist())
+    return from_full(size, torch.stack(full_numbers(chunk)).tolist())
+
+
+def _count(chunk: Any, value: float) -> Any:
+    return torch.eq(chunk, value, out=torch.empty_like(chunk)).sum()  # Floats add up quicker.
+
+
+def rough_numbers(chunk: Any) -> list[Any]:
+    """Scalars on a widened tensor's device, which are enough if it is finite."""
+    return [*chunk.aminmax(), chunk.sum(), _count(chunk, 0)]
+
+
+def from_rough(size: int, numbers: Sequence[float]) -> Stats | None:
+    low, high, total, zeros = numbers
+    finite = math.isfinite(total)
+    return Stats(size, 0, 0, 0, int(zeros), low, high, total / size) if finite else None
+
+
+def full_numbers(chunk: Any) -> list[Any]:
+    """As `rough_numbers`, but enough whatever it holds."""
+    counts = [_count(chunk, value) for value in (math.inf, -math.inf, 0)]
+    marks = torch.empty_like(chunk)
+    return [
+        torch.ne(chunk, chunk, out=marks).sum(),
+        *counts,
+        torch.nan_to_num(chunk, *[math.inf] * 3, out=marks).min(),
+        torch.nan_to_num(chunk, *[-math.inf] * 3, out=marks).max(),
+        # Near the top of the range a plain sum would overflow, though the mean does not.
+        torch.nan_to_num(chunk, 0, 0, 0, out=marks).div_(chunk.numel()).sum(),
+    ]
+
+
+def from_full(size: int, numbers: Sequence[float]) -> Stats:
+    nan, posinf, neginf, zeros = map(int, numbers[:4])
+    low, high, share = numbers[4:]
     if not (finite := size - nan - posinf - neginf):
         return Stats(size, nan, posinf, neginf, 0, None, None, None)
-    low = torch.nan_to_num(chunk, *[math.inf] * 3, out=marks).min()
-    high = torch.nan_to_num(chunk, *[-math.inf] * 3, out=marks).max()
-    # Near the top of the range a plain sum would overflow, though the mean does not.
-    mean = torch.nan_to_num(chunk, 0, 0, 0, out=marks).div_(finite).sum()
-    return Stats(size, nan, posinf, neginf, zeros, *torch.stack([low, high, mean]).tolist())
+    return Stats(size, nan, posinf, neginf, zeros, low, high, share * (size / finite))
 
 
 def _joined(parts: list[Stats]) -> Stats:
@@ -184,7 +216,7 @@ class TorchValue:
             return to_host(part).astype(np.float64).reshape(window.shape)
         # Whole blocks of the first axis at a time, so that only a slab is ever widened.
         rows = window.block[0] * max(1, _CHUNK_ON_HOST // (part[0].numel() * window.block[0]))
-        slabs = [_extremes(_widened(slab), window.block) for slab in part.split(rows)]
+        slabs = [_extremes(widened(slab), window.block) for slab in part.split(rows)]
         return to_host(torch.cat(slabs)).astype(np.float64)
 
     def next_bad(
@@ -195,7 +227,7 @@ class TorchValue:
             return None
         flat = self._tensor.reshape(-1)
         split = min(max(after if backwards else after + 1, 0), stats.size)
-        most = _CHUNK_ON_HOST if flat.is_cpu else _CHUNK_ON_CARD
+        most = _CHUNK_ON_HOST if flat.is_cpu else CHUNK_ON_CARD
         spans = [
             (start, min(start + most, stop))
             for first, stop in ((split, stats.size), (0, split))
