@@ -308,6 +308,23 @@ def test_an_error_that_a_nan_caused_gains_its_diagnosis(use, kind):
     assert calls == 2
 
 
+@pytest.mark.parametrize(
+    ("function", "flaw"),
+    [("cholesky", "not positive definite"), ("inv", "singular"), ("solve", "singular")],
+)
+def test_a_matrix_that_linear_algebra_refuses_is_diagnosed(function, flaw):
+    use, others = getattr(torch.linalg, function), [torch.ones(2, 2, 1)] * (function == "solve")
+
+    def fn(x):
+        gram = x @ x.mT
+        return use(gram, *others)
+
+    with pytest.raises(torch.linalg.LinAlgError) as caught:
+        watch(fn)(torch.stack([torch.eye(2), torch.eye(2)[[0, 0]]]))
+    assert f"gram[1] is {flaw}" in caught.value.__notes__[-1]
+    assert "✓ tried" in caught.value.__notes__[-1]
+
+
 def test_an_error_with_no_nan_beside_it_is_left_alone():
     def fn(x):
         masked = x.masked_fill(x > 0, -math.inf)

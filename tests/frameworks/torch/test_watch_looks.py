@@ -81,10 +81,10 @@ def test_a_step_that_was_not_seen_to_be_finite_is_never_said_to_be():
         gl.explain(step)
     assert step.recording.subject.status().failed_call == 2
 
-    unwatched, raising = watch(torch.log, "off"), watch(torch.linalg.inv)
+    unwatched, raising = watch(torch.log, "off"), watch(torch.trace)
     unwatched(-torch.ones(1))
     with pytest.raises(RuntimeError):
-        raising(torch.zeros(2, 2))
+        raising(torch.zeros(2))
     for step, reason in [(unwatched, '"off"'), (raising, "did not finish")]:
         with pytest.raises(gl.UnavailableError, match=reason):
             gl.explain(step)

@@ -61,7 +61,7 @@ class _TorchAdapter(Adapter):
         self._rehearsal: Rehearsal | None = None
         self._intake: Intake | None = None
         self._seen: dict[str | int, float] = {}
-        self._raised = False
+        self._raised: type | None = None
         self._dropped = False
 
     def _keep_state(self, reach: Reach) -> None:
@@ -89,7 +89,7 @@ class _TorchAdapter(Adapter):
         self._history.note(number, self._seen)
 
     def capture(self) -> Repeatable:
-        step = until_it_raises(self._step) if self._raised else self._step
+        step = until_it_raises(self._step, self._raised) if self._raised else self._step
         self._rehearsal = Rehearsal(
             step, *self._arguments, self._before, self._intake, self._history, self._named_state()
         )
@@ -261,8 +261,9 @@ class _StepAdapter(_TorchAdapter, Step):
         return others, additions
 
     def stopped_at_nan(self, error: Exception) -> bool:
-        self._raised = bool(nans_at(error))
-        return self._raised
+        stopped = isinstance(error, torch.linalg.LinAlgError) or nans_at(error)
+        self._raised = type(error) if stopped else None
+        return bool(stopped)
 
     def look(self, args: Sequence[Any], named: Mapping[str, Any]) -> Repeatable:
         start = Snapshot(Reach(self._step, self._parameters.bind(args, named)))

@@ -1,14 +1,16 @@
-"""A step that raises because of a NaN, as `torch.distributions` and a user's `assert` do."""
+"""A step that raises at a NaN, as `torch.distributions` does, or in place of one, as `cholesky`."""
 
 from __future__ import annotations
 
 import functools
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
+from graphloupe.frameworks.torch import compat
 from graphloupe.frameworks.torch.arrays import is_plain
 from graphloupe.frameworks.torch.nests import signed
 from graphloupe.ir.user_code import OURS
@@ -35,15 +37,41 @@ def _is_machinery(code: Any) -> bool:
     return bool(code.co_filename.startswith(OURS) or code.co_name == "handle_torch_function")
 
 
-def until_it_raises(step: Callable[..., Any]) -> Callable[..., Any]:
-    """The step, with the NaNs at its error for results. An error with none stays an error."""
+class _RefusedResults(compat.DispatchMode):
+    """Keeps the result that linear algebra raised in place of, with NaN or Inf in it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.latest: dict[str, Any] = {}
+        self._result: Any = None
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), options: Any = None) -> Any:
+        if "linalg_check_errors" in op.name() and self._result is not None and args[0].any():
+            # An inverse or a solution has divided by its zero pivot already. A factor is half done.
+            if "cholesky" in args[1]:
+                self._result.div_(args[0].eq(0)[..., None, None])
+            self.latest = {f"the result of {args[1]}": self._result}
+        result = op(*args, **options or {})
+        if op.name().endswith("_ex"):
+            self._result = result[0]
+        return result
+
+
+def until_it_raises(step: Callable[..., Any], error: type | None = None) -> Callable[..., Any]:
+    """The step, with the NaNs at its error for results. An error with none stays an error.
+
+    `error` is the type of what the call is known to raise.
+    """
 
     @functools.wraps(signed(step), updated=())
     def stopping(*args: Any, **named: Any) -> Any:
+        refused = _RefusedResults()
         try:
-            return step(*args, **named)
-        except Exception as error:
-            if nans := nans_at(error):
+            with refused if error is torch.linalg.LinAlgError else nullcontext():
+                return step(*args, **named)
+        except Exception as raised:
+            by_a_matrix = isinstance(raised, torch.linalg.LinAlgError)
+            if nans := (by_a_matrix and refused.latest) or nans_at(raised):
                 return nans
             raise
 
