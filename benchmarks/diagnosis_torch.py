@@ -1,18 +1,21 @@
 """What it costs to diagnose a real PyTorch model under `gl.watch`, in healthy steps of that model.
 
-    python -m benchmarks.diagnosis_torch [--models gpt2 llama resnet] [--faults forward ...]
-                                         [--depth] [--device cuda] [--show]
+    python -m benchmarks.diagnosis_torch [--models gpt2 llama resnet narrow] [--faults forward ...]
+                                         [--depth] [--device cuda] [--show] [--profile]
 
 Each model has random weights, trains with AdamW, and has a small faulty layer halfway up. The
 time runs from the end of the failing call to a diagnosis whose fixes have been tried. Memory is
 the peak above that of the bare process, less the watch's one copy of the state. Each row has a
 process of its own, and counts only if the diagnosis has the right line and a verified fix.
+The narrow model computes next to nothing, so it shows what Python costs, as a card would.
 """
 
 from __future__ import annotations
 
 import argparse
+import cProfile
 import multiprocessing
+import pstats
 import queue
 import re
 import statistics
@@ -60,6 +63,11 @@ def gpt2(fault: str, **sizes: int) -> tuple[Any, Faulty, dict[str, Any]]:
     return model, block.mlp, {"input_ids": ids, "labels": ids}
 
 
+def narrow(fault: str) -> tuple[Any, Faulty, dict[str, Any]]:
+    model, faulty, batch = gpt2(fault, n_embd=32, n_head=4, vocab_size=200)
+    return model, faulty, {key: ids[:, :16].contiguous() for key, ids in batch.items()}
+
+
 def llama(fault: str) -> tuple[Any, Faulty, dict[str, Any]]:
     config = transformers.LlamaConfig(
         vocab_size=16_000,
@@ -85,7 +93,9 @@ def resnet(fault: str) -> tuple[Any, Faulty, dict[str, Any]]:
     return model, layer.convolution, batch
 
 
-MODELS: dict[str, Callable[..., Any]] = {"gpt2": gpt2, "llama": llama, "resnet": resnet}
+MODELS: dict[str, Callable[..., Any]] = {
+    each.__name__: each for each in (gpt2, llama, resnet, narrow)
+}
 
 
 class Meter:
@@ -134,7 +144,9 @@ class Row(NamedTuple):
     text: str
 
 
-def measure(name: str, fault: str, device: str, sizes: dict[str, int]) -> Row:
+def measure(
+    name: str, fault: str, device: str, sizes: dict[str, int], profile: bool = False
+) -> Row:
     transformers.logging.set_verbosity_error()
     _warm_up()
     meter = Meter(device)
@@ -166,6 +178,8 @@ def measure(name: str, fault: str, device: str, sizes: dict[str, int]) -> Row:
     else:
         faulty.keep.zero_()
     meter.reset()
+    if profile:
+        (profiler := cProfile.Profile(time.process_time)).enable()
     try:
         gl.watch(step)(batch)
     except gl.NonFiniteError as error:
@@ -173,6 +187,8 @@ def measure(name: str, fault: str, device: str, sizes: dict[str, int]) -> Row:
     else:
         raise AssertionError("the step did not fail")
     spent, peak = meter.since_first_end(), meter.peak() - copy
+    if profile:
+        pstats.Stats(profiler).sort_stats("cumulative").print_stats("graphloupe", 60)
     origin = diagnosis.origin if diagnosis else None
     right = origin is not None and origin.source.text.endswith(LINES[fault])
     right = right and origin.phase == fault and any(fix.verified for fix in diagnosis.fixes)
@@ -191,19 +207,21 @@ def apart(*args: Any) -> Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS)[:3])
     parser.add_argument("--faults", nargs="*", choices=LINES, default=list(LINES))
     parser.add_argument("--depth", action="store_true", help="also compare two depths of GPT-2")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--show", action="store_true", help="print each diagnosis")
+    parser.add_argument("--profile", action="store_true", help="print where the time goes")
     options = parser.parse_args()
     print(f"torch {torch.__version__} on {options.device}, {torch.get_num_threads()} threads")
     for name in options.models:
         for fault in options.faults:
-            row = apart(name, fault, options.device, {})
+            row = apart(name, fault, options.device, {}, options.profile)
             print(
                 f"{name} {fault}: a step takes {row.step:.2f} s and {row.healthy_bytes / 2**30:.2f}"
-                f" GiB; diagnosis {row.diagnosis / row.step:.1f} steps (target {MOST_STEPS}), "
+                f" GiB; diagnosis {row.diagnosis:.2f} s, "
+                f"{row.diagnosis / row.step:.1f} steps (target {MOST_STEPS}), "
                 f"memory {row.bytes / row.healthy_bytes:.2f}× (target {MOST_MEMORY}×), "
                 f"{'right' if row.right else 'WRONG'}",
                 flush=True,
@@ -211,9 +229,9 @@ def main() -> None:
             if options.show or not row.right:
                 print(row.text)
     for fault in options.faults if options.depth else ():
-        narrow = {"n_embd": 128, "n_head": 4, "vocab_size": 1000}
+        sizes = {"n_embd": 128, "n_head": 4, "vocab_size": 1000}
         shallow, deep = (
-            apart("gpt2", fault, options.device, {"n_layer": layers, **narrow})
+            apart("gpt2", fault, options.device, {"n_layer": layers, **sizes})
             for layers in (SHALLOW, 10 * SHALLOW)
         )
         print(

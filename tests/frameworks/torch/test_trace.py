@@ -468,3 +468,56 @@ def test_a_weight_that_only_its_optimizer_holds_is_named_by_the_way_to_it():
     optimizer.param_groups[0]["params"][0].grad = torch.ones(2)
     trace = traced(lambda: optimizer.step())
     assert trace.titles == ["optimizer.param_groups[0]['params'][0]"]
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """Treat the CPU as a card. The list gains an item whenever a tensor's numbers are read."""
+    from graphloupe.frameworks.torch.monitor import copies
+    from graphloupe.frameworks.torch.trace import backlog
+
+    found = []
+    for module in (backlog, copies):
+        monkeypatch.setattr(module, "runs_ahead", lambda _: True)
+    for name in ("tolist", "item", "__float__", "__int__", "__bool__"):
+
+        def read(tensor, real=getattr(torch.Tensor, name)):  # noqa: B008
+            found.append(tensor.shape)
+            return real(tensor)
+
+        monkeypatch.setattr(torch.Tensor, name, read)
+    return found
+
+
+@pytest.mark.parametrize("bad", [False, True])
+def test_on_a_card_no_op_is_waited_for_and_the_statistics_are_the_same(waits, bad):
+    def fn(x):
+        x = x.log() if bad else x
+        for _ in range(100):
+            x = (x.t() @ x).sin_().expand(2, 4, 4)[1].masked_fill(x > 0.5, 0.0)
+        return x
+
+    trace = traced(fn, normal(4, 4).abs() + torch.eye(4) * -bad * 9)
+    assert len(trace.graph.nodes) > 500 and len(waits) < 12
+    assert trace.stats()[trace.graph.outputs[0]].finite != bad
+    assert_repeats(trace)
+
+
+def test_on_a_card_a_step_is_diagnosed_and_a_kernel_out_of_sight_is_not_missed(waits):
+    def fn(x):
+        y = x * 2
+        as_a_kernel_sees(y)[0] = math.nan
+        return y.sin()
+
+    trace = traced(fn, torch.ones(2))
+    [born] = (node for node in trace.graph if trace.health()[node.id] == "born")
+    assert born.label == "a write outside PyTorch"
+
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters(), eps=0, foreach=True)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(gl.NonFiniteError) as caught:
+        gl.watch(training_step(model, optimizer))(BATCH[0] * torch.arange(4), BATCH[1])
+    assert caught.value.diagnosis.origin.phase == "update"
+    assert caught.value.diagnosis.fixes[0].verified
+    assert_identical(model.state_dict(), before)

@@ -211,18 +211,25 @@ def test_a_thread_that_comes_and_goes_within_a_failing_call_loses_nothing():
 
 def interrupting(monkeypatch, at):
     """Send a real Ctrl-C in place of these writes of a rollback, counted from 1."""
-    from graphloupe.frameworks.torch.monitor.copies import Kept
+    from graphloupe.frameworks.torch import compat
+    from graphloupe.frameworks.torch.monitor.copies import Copies
 
-    real, writes = Kept.put_back, []
+    real, writes = Copies.restore, []
 
-    def put_back(kept):
-        writes.append(kept)
-        if len(writes) in at:
-            signal.raise_signal(signal.SIGINT)
-        real(kept)
+    def one_by_one(tensors, values):
+        for tensor, value in zip(tensors, values, strict=True):
+            writes.append(tensor)
+            if len(writes) in at:
+                signal.raise_signal(signal.SIGINT)
+            tensor.copy_(value)
+
+    def restore(*args):
+        with monkeypatch.context() as patch:
+            patch.setattr(compat, "foreach_copy", one_by_one)
+            real(*args)
 
     assert threading.current_thread() is threading.main_thread()
-    monkeypatch.setattr(Kept, "put_back", put_back)
+    monkeypatch.setattr(Copies, "restore", restore)
     return writes
 
 

@@ -212,7 +212,7 @@ class Watched:
                 fact = f"{self._name} raised {type(error).__name__} at a NaN on call {self.calls}."
                 if diagnosis := self._repeat(adapter, self._name, fact, "NaN").explain():
                     error.add_note(
-                        f"gl.watch found a NaN where this was raised.\n{diagnosis}\n"
+                        f"gl.watch traced the cause of this error.\n{diagnosis}\n"
                         f"gl.explore({self._name}) shows the values of this call."
                     )
 
@@ -235,7 +235,8 @@ class Watched:
             if alarm:
                 if self._watch.action == "raise":
                     returned.value = None
-                self._fail(adapter, alarm, name)
+                with interrupts.kept_out_of_cleanup():
+                    self._fail(adapter, alarm, name)
             else:
                 adapter.passed(self.calls)
         except KeyboardInterrupt as interrupt:

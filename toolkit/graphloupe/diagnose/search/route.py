@@ -90,7 +90,7 @@ class Route:
 
     def _find_births(self) -> None:
         births = self._births
-        count = 0
+        born: set[int] = set()
         for node in self._graph:
             if node.id not in self._stats or self._stats[node.id].finite or is_workspace(node):
                 continue
@@ -100,8 +100,13 @@ class Route:
             for arg in nans or bad:
                 births[node.id] |= births[arg]
             only_a_mask = on_purpose(node) or (bad and not self._has(node.id, "nan"))
-            if not births[node.id] and not only_a_mask and not nans:
-                births[node.id], count = 1 << count, count + 1
+            if births[node.id] or only_a_mask or nans:
+                continue
+            if node.gradient_of in born:  # An op that fails has a bad gradient too.
+                births[node.id] = births[node.gradient_of]
+            else:
+                births[node.id] = 1 << len(born)
+                born.add(node.id)
 
     def _distinct(self) -> list[int]:
         """The first bad result, and those that have faults which no earlier one has."""

@@ -50,7 +50,8 @@ def kept_out_of_cleanup() -> Iterator[None]:
     It is raised by the next `deliver()`, or on leaving. A second press is not held back.
     """
     outer = signal.getsignal(signal.SIGINT)
-    if not callable(outer) or threading.current_thread() is not threading.main_thread():
+    is_main = threading.current_thread() is threading.main_thread()
+    if not callable(outer) or not is_main or getattr(outer, "__module__", "") == __name__:
         yield
         return
 

@@ -346,6 +346,4 @@ def _host(value: Any) -> Array:
     """Numbers that a watch judges as it would the value, while a tensor stays on its device."""
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
-    stats = measure(reals(value))
-    specials = [math.nan] * bool(stats.nan) + [math.inf] * bool(stats.inf)
-    return np.array([stats.min or 0.0, stats.max or 0.0, *specials])
+    return measure(reals(value)).extremes

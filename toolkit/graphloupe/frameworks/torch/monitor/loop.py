@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from graphloupe.frameworks.common import interrupts
 from graphloupe.frameworks.torch import compat
 from graphloupe.frameworks.torch.monitor import examination, interception, statistics
 from graphloupe.frameworks.torch.monitor.backup import Backup
@@ -32,7 +33,7 @@ from graphloupe.frameworks.torch.trace.observer import is_recording
 from graphloupe.ir.user_code import OURS
 from graphloupe.monitor.adapter import running
 from graphloupe.monitor.ranks import Team
-from graphloupe.monitor.supervisor import Supervisor
+from graphloupe.monitor.supervisor import Incident, Supervisor
 from graphloupe.record.errors import MonitorWarning, UnavailableError
 from graphloupe.record.model import Layer, TrackKind
 from graphloupe.record.queries import Subject
@@ -208,7 +209,7 @@ class Loop:
         if supervisor.action != "off" and (symptoms := supervisor.agree(symptom)):
             incident = CallIncident(self._scene, call, self._updates.under_way())
             self._checked = {}
-            self._error = supervisor.handle(symptoms, incident)
+            self._handle(symptoms, incident)
         elif sampled:
             self._sample(call, scale)
         retained = backward.create_graph if backward.retain_graph is None else backward.retain_graph
@@ -248,14 +249,14 @@ class Loop:
         symptom = symptom_of(list(zip(titles, bad.values(), strict=True)), own=True)
         if stepped:
             if symptoms := self._supervisor.agree(symptom):
-                self._error = self._supervisor.handle(symptoms, LateIncident(self._step_number))
+                self._handle(symptoms, LateIncident(self._step_number))
             return
         outputs = Backward([tensors[key] for key in bad or tensors], None, None, False, None)
         call = self._latest = call_of(outputs, None, self._lineage, self._scene.census)
         call.differentiated, call.parameters, self._subject = False, [], None
         sampled = self._count(call)
         if symptoms := self._supervisor.agree(symptom):
-            self._error = self._supervisor.handle(symptoms, CallIncident(self._scene, call, None))
+            self._handle(symptoms, CallIncident(self._scene, call, None))
         elif sampled:
             self._sample(call, None)
         self._end(call, ())
@@ -297,10 +298,14 @@ class Loop:
             largest = max(largest, norm)
         return largest
 
+    def _handle(self, symptoms: Any, incident: Incident) -> None:
+        with interrupts.kept_out_of_cleanup():
+            self._error = self._supervisor.handle(symptoms, incident)
+
     def update_failed(self, symptoms: Any, optimizer: Any, before: Backup | None) -> None:
         writes = self._lineage.gradient_writes
         incident = UpdateIncident(self._scene, optimizer, before, self._latest, writes)
-        self._error = self._supervisor.handle(symptoms, incident)
+        self._handle(symptoms, incident)
         self._journal.changed.send()
 
     def layers(self) -> list[Layer]:

@@ -18,6 +18,7 @@ from graphloupe.ir import progress
 from graphloupe.record.notation import counted
 
 SECONDS_BETWEEN_REPORTS = 0.25
+NO_MEMORY = "memory ran out"
 _NEVER = 1 << 30
 
 
@@ -39,15 +40,13 @@ class Limits:
     def call(self, observer: Observer, function: Callable[[], Any]) -> Any:
         """The function's result, or None if it was stopped."""
         try:
-            with warnings.catch_warnings(), eagerly():
+            with memory_errors(), warnings.catch_warnings(), eagerly():
                 warnings.simplefilter("ignore")  # The real run has given them.
                 return observer.record(function)
         except Stopped as stop:
             self.reason = str(stop)
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            self.reason = "memory ran out"
+        except MemoryError:
+            self.reason = NO_MEMORY
         gc.collect()  # The error's frames held the call's activations.
         return None
 
@@ -82,10 +81,16 @@ def examining() -> Iterator[None]:
             gc.set_threshold(*thresholds)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return "can't allocate memory" in str(error) or "out of memory" in str(error)
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    """Turn PyTorch's ways of saying that memory ran out into Python's own."""
+    try:
+        yield
+    except RuntimeError as error:
+        says_so = "can't allocate memory" in str(error) or "out of memory" in str(error)
+        if says_so or isinstance(error, torch.OutOfMemoryError):
+            raise MemoryError(NO_MEMORY) from None
+        raise
 
 
 def is_distributed() -> bool:

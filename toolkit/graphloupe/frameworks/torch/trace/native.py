@@ -22,10 +22,11 @@ from graphloupe.frameworks.torch.arrays import Ref, Whole, from_host, is_plain, 
 from graphloupe.frameworks.torch.reach import Reach
 from graphloupe.frameworks.torch.trace.editing import Trial
 from graphloupe.frameworks.torch.trace.limits import (
+    NO_MEMORY,
     SECONDS_BETWEEN_REPORTS,
     Limits,
     examining,
-    is_out_of_memory,
+    memory_errors,
 )
 from graphloupe.frameworks.torch.trace.nodes import Nodes
 from graphloupe.frameworks.torch.trace.observer import eagerly, plainly
@@ -89,10 +90,15 @@ def trace_call(
     arguments = {} if arguments is None else arguments
     reach = reach or Reach(function, {**dict(modules), **arguments})
     lent = {Ref(tensor).key: values for tensor, values in copies if is_plain(tensor)}
-    run = TracedRun(reach, arguments, lent, budget, seconds)
-    with examining():
-        with staged(), progress.showing(name, "Tracing"):
-            run.trace(function)
+    with examining(), memory_errors(), progress.showing(name, "Tracing"):
+        for room in (budget, 0):  # With too little memory to reach a fault, it keeps no copies.
+            run = TracedRun(reach, arguments, lent, room, seconds)
+            with staged():
+                run.trace(function)
+            if run.limits.reason != NO_MEMORY or run.results.outputs or room == 0:
+                break
+            del run
+            torch.cuda.empty_cache()
         return TorchTrace(run, function, staged, name, call, budget)
 
 
@@ -144,6 +150,8 @@ class TorchTrace(Diagnosable):
         self.budget = budget
         self._replayer = Replayer(values, budget, self._pulse, self._describe)
         self._opener = Opener(values, lambda id: self.value(id).numpy())
+        self._looked_at: dict[int, Value] | None = None
+        """During a diagnosis, the values that are held and have been asked for."""
         self._opened: dict[int, Graph | None] = {}
 
     @property
@@ -157,12 +165,12 @@ class TorchTrace(Diagnosable):
             yield
 
     def diagnosis(self) -> Diagnosis | None:
-        self._deadline = time.monotonic() + self._seconds
+        self._deadline, self._looked_at = time.monotonic() + self._seconds, {}
         try:
             with examining(), self._replayer.undisturbed():
                 return super().diagnosis()
         finally:
-            self._deadline = math.inf
+            self._deadline, self._looked_at = math.inf, None
 
     @cached_property
     def _diagnosis(self) -> Diagnosis | None:
@@ -239,12 +247,11 @@ class TorchTrace(Diagnosable):
             raise UnavailableError("the call talks to other ranks, which would have to join in.")
         self._pulse()
         try:
-            with self.staged(), setting(), muted(), progress.showing(self.recording.name, work):
+            line = progress.showing(self.recording.name, work)
+            with memory_errors(), self.staged(), setting(), muted(), line:
                 yield
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            limits.reason = "memory ran out"
+        except MemoryError:
+            limits.reason = NO_MEMORY
         if limits.reason:
             self._pulse()  # It knows how long the whole diagnosis was given.
             raise UnavailableError(f"{limits.reason}.")
@@ -272,8 +279,11 @@ class TorchTrace(Diagnosable):
         return assess(self.graph, self._stats)
 
     def value(self, node: int, at: int | None = None) -> Value:
+        self._pulse("following the values")
         if node not in self.graph:
             raise NodeError(f"{self.recording.name} has no node {node!r}.")
+        if self._looked_at is not None and node in self._looked_at:
+            return self._looked_at[node]
         if node in self._numbers:
             return HostValue(self._numbers[node])
         if self.graph[node].op == "constant":
@@ -284,7 +294,10 @@ class TorchTrace(Diagnosable):
                 "A larger memory_budget allows it.",
             )
         with self._replaying(), plainly():
-            return TorchValue(self.tensor(node), self._values[node].stats)
+            value = TorchValue(self.tensor(node), self._values[node].stats)
+        if self._looked_at is not None and not isinstance(self._values[node].ref, Whole):
+            self._looked_at[node] = value
+        return value
 
     def tensor(self, node: int) -> Any:
         """A node's value as a tensor on its own device. Do not write to it."""
@@ -299,11 +312,17 @@ class TorchTrace(Diagnosable):
 
     def prefetch(self, nodes: Collection[int]) -> None:
         if not self.holds(nodes):
+            self._look_away()
             with self._replaying(), progress.showing(self.recording.name, "Looking at"):
                 self._replayer.fetch(self._traced(nodes))
 
     def release(self) -> None:
+        self._look_away()
         self._replayer.release()
+
+    def _look_away(self) -> None:
+        if self._looked_at is not None:
+            self._looked_at.clear()
 
     def scan(self, nodes: Collection[int], look: Callable[[int, Value], Seen]) -> dict[int, Seen]:
         with self._replaying():
@@ -331,7 +350,8 @@ class TorchTrace(Diagnosable):
                 for at, arg in enumerate(made.args)
             ]
             try:
-                results = self._replayer.compute(made, tensors)
+                with memory_errors():
+                    results = self._replayer.compute(made, tensors)
             except (RuntimeError, IndexError, ValueError) as error:
                 fact = f"{self._describe(node)} refuses those operands: {error}"
                 raise UnavailableError(fact) from None
@@ -355,21 +375,20 @@ class TorchTrace(Diagnosable):
     @contextmanager
     def _replaying(self) -> Iterator[None]:
         try:
-            yield
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
+            with memory_errors():
+                yield
+        except MemoryError:
             self.release()
             raise UnavailableError(
                 "memory ran out while the call's values were being computed again.",
                 "A smaller memory_budget holds fewer of them at once.",
             ) from None
 
-    def _pulse(self) -> None:
+    def _pulse(self, doing: str = "computing values again") -> None:
         interrupts.deliver()
         if (now := time.monotonic()) > self._report_due:
             self._report_due = now + SECONDS_BETWEEN_REPORTS
-            progress.report("computing values again")
+            progress.report(doing)
         if now > self._deadline:
             raise UnavailableError(
                 f"time was up after {self._seconds:g} s.", "A larger timeout lets it go on."

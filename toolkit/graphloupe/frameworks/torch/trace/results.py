@@ -111,6 +111,7 @@ class Results:
 
     def note_loose_ends(self) -> None:
         """For a run that ended early: the latest NaN, or else the latest Inf that is no mask's."""
+        self.outputs, self.updates, self.returned = [], {}, 0
         values, accidents = self._flow.values, dict[int, None]()
         for id, made in enumerate(values):
             if made.stats.inf and made.args:

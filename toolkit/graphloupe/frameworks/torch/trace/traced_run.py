@@ -12,7 +12,7 @@ from graphloupe.frameworks.torch import compat
 from graphloupe.frameworks.torch.reach import Reach
 from graphloupe.frameworks.torch.trace import naming
 from graphloupe.frameworks.torch.trace.dataflow import Dataflow
-from graphloupe.frameworks.torch.trace.limits import Limits
+from graphloupe.frameworks.torch.trace.limits import NO_MEMORY, Limits, memory_errors
 from graphloupe.frameworks.torch.trace.observer import plainly
 from graphloupe.frameworks.torch.trace.recipes import Outside
 from graphloupe.frameworks.torch.trace.results import Results, held_by, local
@@ -72,17 +72,23 @@ class TracedRun:
             result = self.limits.call(self.tracer, function)
             with plainly():
                 inputs = self._inputs(arguments) | inputs
-                flow.backlog.settle()
                 self.tracer.peak_bytes = max(self.tracer.peak_bytes, flow.bytes_in_use())
                 self.results = Results(self.tracer, reach, arguments, inputs, before)
-                if self.limits.reason:
-                    self.results.note_loose_ends()
-                else:
-                    self.results.note_returned(result)
-                    self.results.note_state()
-                flow.backlog.settle()
+                self._note_results(result)
         finally:
             finish(lambda: self._take_back(bindings))
+
+    def _note_results(self, result: Any) -> None:
+        if not self.limits.reason:
+            try:
+                with memory_errors():
+                    self.results.note_returned(result)
+                    self.results.note_state()
+            except MemoryError:
+                self.limits.reason = NO_MEMORY
+        self.flow.backlog.settle()
+        if self.limits.reason:
+            self.results.note_loose_ends()
 
     def _inputs(self, arguments: dict[str, Any]) -> dict[int, str]:
         inputs: dict[int, str] = {}

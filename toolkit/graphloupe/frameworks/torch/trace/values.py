@@ -11,6 +11,7 @@ import torch
 
 from graphloupe.frameworks.torch import compat
 from graphloupe.frameworks.torch.arrays import DTYPES, carried, is_plain, to_host
+from graphloupe.frameworks.torch.trace.limits import memory_errors
 from graphloupe.record.notation import Array, DType, Index
 from graphloupe.record.values import EXPONENT_BINS, LOWEST_EXPONENT, Stats, Window
 
@@ -176,6 +177,8 @@ class TorchValue:
     def __init__(self, tensor: Any, stats: Stats) -> None:
         self._tensor = dense(tensor)
         self._stats = stats
+        self._array: Array | None = None
+        """A view of the same memory, if that is the host's."""
 
     @property
     def shape(self) -> Index:
@@ -186,13 +189,20 @@ class TorchValue:
         return DTYPES[self._tensor.dtype]
 
     def numpy(self) -> Array:
-        array = to_host(self._tensor, copy=False)
+        if self._array is not None:
+            return self._array
+        with memory_errors():
+            array = to_host(self._tensor, copy=False)
         array.flags.writeable = False
+        self._array = array if self._tensor.is_cpu else None
         return array
 
     def element(self, index: Index) -> Any:
+        if self._tensor.is_cpu:
+            return self.numpy()[tuple(index)]
         return to_host(self._tensor[tuple(index)])[()]
 
+    @memory_errors()
     def take(self, positions: Array) -> Array:
         """The elements at these flat positions."""
         if self._tensor.is_cpu and self.shape:
@@ -203,6 +213,7 @@ class TorchValue:
     def stats(self) -> Stats:
         return self._stats
 
+    @memory_errors()
     def exponents(self) -> Array:
         counts = np.zeros(EXPONENT_BINS, np.int64)
         for chunk in _chunks(self._tensor):
@@ -210,6 +221,7 @@ class TorchValue:
             counts += to_host(exponents.sub(1 + LOWEST_EXPONENT).bincount(minlength=EXPONENT_BINS))
         return counts
 
+    @memory_errors()
     def tile(self, window: Window) -> Array:
         part = self._tensor[tuple(map(slice, window.start, window.stop))]
         if not part.numel() or not part.ndim:
@@ -219,6 +231,7 @@ class TorchValue:
         slabs = [_extremes(widened(slab), window.block) for slab in part.split(rows)]
         return to_host(torch.cat(slabs)).astype(np.float64)
 
+    @memory_errors()
     def next_bad(
         self, after: int = -1, *, backwards: bool = False, nan_only: bool = False
     ) -> int | None:
