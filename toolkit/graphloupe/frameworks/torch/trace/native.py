@@ -97,8 +97,6 @@ def trace_call(
                 run.trace(function)
             if run.limits.reason != NO_MEMORY or run.results.outputs or room == 0:
                 break
-            del run
-            torch.cuda.empty_cache()
         return TorchTrace(run, function, staged, name, call, budget)
 
 
