@@ -325,6 +325,18 @@ def test_a_matrix_that_linear_algebra_refuses_is_diagnosed(function, flaw):
     assert "✓ tried" in caught.value.__notes__[-1]
 
 
+def test_a_failure_in_the_fast_path_of_attention_is_given_its_switch():
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+
+    @torch.no_grad()
+    def fn(x, padding):
+        return layer(x, src_key_padding_mask=padding)
+
+    with pytest.raises(gl.NonFiniteError, match=r"set_fastpath_enabled\(False\), which was tried"):
+        watch(fn)(torch.ones(2, 3, 8), torch.arange(3) >= torch.tensor([[3], [0]]))
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
 def test_an_error_with_no_nan_beside_it_is_left_alone():
     def fn(x):
         masked = x.masked_fill(x > 0, -math.inf)

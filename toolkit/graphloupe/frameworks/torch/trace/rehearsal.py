@@ -33,6 +33,12 @@ from graphloupe.record.notation import counted
 from graphloupe.record.recording import Recording
 from graphloupe.record.trace import MEMORY_BUDGET
 
+_FAST_PATH = (
+    "But untraced, it fails again in PyTorch's fast path for attention, which gives NaN to a "
+    "sample whose keys are all masked. It is finite after "
+    "torch.backends.mha.set_fastpath_enabled(False), which was tried."
+)
+
 
 class Rehearsal:
     """A `Repeatable` call, from the state in `start` and the data in `intake`.
@@ -88,7 +94,29 @@ class Rehearsal:
         self.saw_all = not trace.cut_short
         self._is_compiled = compat.has_compiled() and stage.met_compiled
         earlier = self._history.select(trace.result_keys)
-        return Traced(trace, earlier, doubts=trace.doubts, recorded=self._recorded)
+        return Traced(trace, earlier, doubts=self._doubts, recorded=self._recorded)
+
+    def _doubts(self) -> list[str]:
+        """Why a call that had failed may be finite when it is traced."""
+        assert self._trace is not None
+        return self._trace.doubts() + [_FAST_PATH] * self._fails_only_when_fused(self._trace)
+
+    def _fails_only_when_fused(self, trace: TorchTrace) -> bool:
+        """Whether the fault is in attention's fast path, which a trace never takes."""
+        layers = (
+            each for _, each in trace.modules if isinstance(each, torch.nn.MultiheadAttention)
+        )
+        switch, failed = torch.backends.mha, []
+        if all(each.training for each in layers) or not switch.get_fastpath_enabled():
+            return False
+        try:
+            for enabled in (True, False):
+                switch.set_fastpath_enabled(enabled)
+                with warnings.catch_warnings(action="ignore"), muted(), trace.staged():
+                    failed.append(self._fails())
+        finally:
+            switch.set_fastpath_enabled(True)
+        return failed == [True, False]
 
     def _recorded(self) -> Recording | None:
         """`torch.compile` at work on the call, if the call fails when it is run as compiled."""
