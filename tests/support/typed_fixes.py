@@ -6,7 +6,8 @@ import textwrap
 
 _numbers = itertools.count()
 _CODE = r"(.+?)"
-_END = r"(?:, (?:so that|as jitter|to part|to floor|which) .*?|: [a-z ]+)?\.(?= On | \(\d\)|$)"
+_REASON = "so that|as jitter|to part|to floor|but only|which"
+_END = rf"(?:, (?:{_REASON}) .*?|: [a-z ]+)?\.(?= On | \(\d\)|$)"
 
 
 def run(folder, text, names):

@@ -224,7 +224,7 @@ def test_a_nan_in_a_captured_array_is_a_bad_input():
 def test_an_index_out_of_range_that_jax_fills_with_nan_is_traced_to_the_index():
     diagnosis = explained(lambda x, labels: jnp.take(x, labels), ONES, np.array([0, 5]))
     assert any(link.node.name == "labels" and link.value == 5 for link in diagnosis.chain)
-    assert "bounds check" in diagnosis.headline
+    assert "index that is out of range, because labels[1] is 5" in diagnosis.headline
 
 
 def test_a_true_zero_is_not_called_a_lost_constant():

@@ -61,8 +61,8 @@ class Trouble:
 
     `kind` is "not-positive-definite", "singular", "rank-deficient", "repeated-eigenvalues",
     "repeated-singular-values", "no-alignment", "one-sample", "solver-breakdown",
-    "uninitialised", "poisoned-statistics", "zero-weights", "repeated-factor", "zero-magnitude" or
-    "probed".
+    "uninitialised", "poisoned-statistics", "zero-weights", "repeated-factor", "zero-magnitude",
+    "negative-determinant", "out-of-range" or "probed".
     """
 
     kind: str
@@ -175,6 +175,10 @@ class Case:
     def state_value(self, clue: Clue, *, innocent: bool = False) -> None:
         """Say what a finite element is and where it came from, and show its operands."""
         clue = self.across_loops(clue)
+        while self.evidence.opened and self._is_unnamed_copy(clue.node):
+            if (source := self.evidence.copied_from(clue.element)) is None:
+                break
+            clue = self.add(source, clue)
         evidence, node = self.evidence, clue.node
         name, value = self.element_name(clue), naming.figure(evidence, clue.element)
         if node.op == "constant" and not node.shape:
@@ -193,6 +197,9 @@ class Case:
         for operand in evidence.terms(clue.element).operands[:3]:
             if len(operand.values) == 1 and operand.node.op != "constant":
                 self.add(operand.element(), clue)
+
+    def _is_unnamed_copy(self, node: Node) -> bool:
+        return has(node.op, Trait.LAYOUT) and not naming.quote(self.recording, node)
 
     def element_name(self, clue: Clue) -> str:
         (id, at), name = clue.element, self.call(clue)
@@ -221,7 +228,7 @@ class Case:
             parts.append(f"in {path}, ")
         if self.evidence.opened and (turn := places.iteration(origin.node)) is not None:
             parts.append(f"in iteration {turn}, ")
-        behind = [clue for clue in self.swollen if clue.node.op == "input"]
+        behind = [clue for clue in self.swollen if clue.node.given and not clue.node.is_state]
         # Only as long as elements are neither repeated nor summed do they keep their sample.
         size = math.prod(origin.node.shape)
         above = takewhile(lambda clue: math.prod(clue.node.shape) == size, origin.ancestry()[1:])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,9 @@ def check_one_sample(case: Case, clue: Clue) -> bool:
         return False
     if (found := _folded(case, clue.node)) is None or found[1] != 1:
         return False
-    name = case.call(found[0])
+    # A method's tensor is best known by the variable on its line.
+    variable = op.source and re.fullmatch(rf"(\w+)\.{function}\((\w+=.*)?\)", op.source.expression)
+    name = variable[1] if variable else case.call(found[0])
     case.origin, case.trouble = clue, Trouble("one-sample", op, facts={"samples": found[0]})
     case.blame(clue, Cause.DIVISION_BY_ZERO, "0 / 0")
     case.what = f"{function} of a single sample is NaN"

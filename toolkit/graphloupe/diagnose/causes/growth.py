@@ -184,7 +184,7 @@ def _common_weight(evidence: Evidence, products: Sequence[Node]) -> Node | None:
 
     def weights(node: Node) -> Iterator[Node]:
         for operand in map(evidence.trace.node, node.args):
-            if operand.op == "shared":
+            if operand.is_state:
                 yield operand
             elif len(operand.args) == 1 and operand.id not in evidence.from_arguments:
                 yield from weights(operand)

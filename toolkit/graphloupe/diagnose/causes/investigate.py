@@ -357,8 +357,10 @@ def _turn(case: Case, clue: Clue) -> None:
                         _emptied_row(case, emptied)
     if case.origin is clue:
         case.what = f"{formula} is NaN"
-        if evidence.whole(clue.node).id != clue.node.id:
-            case.what += f" inside {naming.function_name(evidence.whole(clue.node))}"
+        whole = evidence.whole(clue.node)
+        function = naming.function_name(whole)
+        if whole.id != clue.node.id or (evidence.opened and function != naming.op_name(whole)):
+            case.what += f" inside {function}"
         fill = case.evidence.node(path_from(evidence, clue.element)[-1])
         written = fill.source if fill.op == "constant" else None
         elsewhere = written and clue.node.source and written.line != clue.node.source.line

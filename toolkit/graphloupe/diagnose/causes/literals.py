@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphloupe.diagnose.causes.case import Case, Clue
+from graphloupe.diagnose.causes.case import Case, Clue, Trouble
+from graphloupe.diagnose.causes.masks import through_copies
 from graphloupe.diagnose.causes.zeros import explain_zero
 from graphloupe.diagnose.search.evidence import Element
-from graphloupe.diagnose.wording import naming
+from graphloupe.diagnose.wording import naming, places
 from graphloupe.ir.dtypes import BOOL
 from graphloupe.record.diagnosis import Cause
 from graphloupe.record.notation import is_float
@@ -26,6 +27,9 @@ def explain_literal(case: Case, clues: Sequence[Clue]) -> None:
         return
     condition = case.add(evidence.operands(choice.element)[0], choice)
     test = _deciding(case, condition)
+    if test.node.name == "the index's bounds check":
+        _out_of_range(case, choice, test)
+        return
     fact = f"{case.element_name(test)} is {naming.figure(evidence, test.element)}"
     detail = f" ({naming.formula(evidence, test.element)})" if test.node.args else ""
     case.what = f"`where` chose the literal {value}"
@@ -33,6 +37,24 @@ def explain_literal(case: Case, clues: Sequence[Clue]) -> None:
     if test.node.op in ("equal", "not_equal"):
         _tested_zero(case, test)
     case.say(choice, f"`where` chose the literal {value},", f"as {fact}{detail}.")
+
+
+def _out_of_range(case: Case, choice: Clue, test: Clue) -> None:
+    """Blame an index beyond its axis, for which JAX gives a fill value and no error."""
+    evidence = case.evidence
+    index, bound = evidence.operands(test.element)
+    given = case.add(through_copies(evidence, index), test)
+    name, value = case.element_name(given), naming.figure(evidence, given.element)
+    source = choice.node.source
+    reader = places.stock_module(choice.node) or (source and source.via) or "indexing"
+    limit = (
+        f"beyond the last, {evidence.scalar(bound)}" if test.node.op == "less_equal" else "below 0"
+    )
+    case.origin, case.trouble = choice, Trouble("out-of-range", given.node)
+    case.what = f"{reader} was given an index that is out of range"
+    case.because.append(f"{name} is {value}")
+    text = f"JAX raises no error for that, and gives {naming.figure(evidence, choice.element)}."
+    case.say(choice, f"The index {evidence.scalar(index)} is {limit}.", text)
 
 
 def _tested_zero(case: Case, test: Clue) -> None:

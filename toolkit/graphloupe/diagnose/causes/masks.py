@@ -116,7 +116,7 @@ def _is_parameter(evidence: Evidence, leaf: Node) -> bool:
         in_a_model = evidence.opened is not None and "." in leaf.label
         weighs = in_a_model or _PARAMETERS.search(leaf.label) is not None
         return leaf.id in evidence.graph.updates or (weighs and not _MASKS.search(leaf.label))
-    return leaf.op == "input" and "param" in leaf.label
+    return leaf.is_state or (leaf.op == "input" and "param" in leaf.label)
 
 
 def _is_binary(evidence: Evidence, node: Node) -> bool:
@@ -193,7 +193,7 @@ def check_all_masked(case: Case, clue: Clue, *, is_root: bool = True) -> bool:
     sample = spread(np.arange(len(operand.values)), _MOST_TERMS)
     found = [masking(evidence, operand.element(term)) for term in sample]
     maskings = [each for each in found if each is not None]
-    if len(maskings) < len(found):
+    if len(maskings) < len(found) or not _is_users(case, node, maskings[0].path[-1]):
         return False
 
     case.extend(maskings[0].path, clue)
@@ -219,6 +219,13 @@ def check_all_masked(case: Case, clue: Clue, *, is_root: bool = True) -> bool:
     text = f"{naming.sentence(state)}, so the {node.op} over {count:,} of them is {result}."
     case.say(clue, "Every element was masked out.", text)
     return True
+
+
+def _is_users(case: Case, reduction: Node, end: Element) -> bool:
+    """Whether a mask is the user's, and no test in a derivative's formula, as a ReLU's has."""
+    mask = case.evidence.node(end)
+    is_written = mask.phase == "forward" and naming.quote(case.recording, mask) is not None
+    return reduction.phase == "forward" or not mask.args or is_written
 
 
 def check_ignored(case: Case, path: Sequence[Clue]) -> None:

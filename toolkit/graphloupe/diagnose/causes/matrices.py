@@ -87,7 +87,8 @@ def _negative_determinant(matrix: Array, noise: float) -> _Flaw | None:
     if np.iscomplexobj(matrix) or np.linalg.slogdet(matrix)[0] >= 0:
         return None
     proof = "The logarithm of a negative number is NaN."
-    return _Flaw("not-positive-definite", "has a negative determinant", proof, (Cause.DOMAIN,))
+    kind = "not-positive-definite" if np.allclose(matrix, matrix.T) else "negative-determinant"
+    return _Flaw(kind, "has a negative determinant", proof, (Cause.DOMAIN,))
 
 
 _Test = Callable[[Array, float], _Flaw | None]
@@ -111,9 +112,10 @@ _TESTS: dict[str, tuple[_Test, ...]] = {
     "svd": (_repeated_singular_values, _singular),
     **dict.fromkeys((*_INVERTING, *_TRIANGULAR), (_singular,)),
 }
-_SPECTRA: dict[str, _Test] = {
-    **dict.fromkeys(("cholesky", "eigh", "eigvalsh"), _not_positive_definite),
-    **dict.fromkeys(("svd", "svdvals", "det"), _singular),
+_SPECTRA: dict[str, tuple[_Test, ...]] = {
+    **dict.fromkeys(("cholesky", "eigh", "eigvalsh"), (_not_positive_definite,)),
+    **dict.fromkeys(("svd", "svdvals"), (_singular,)),
+    "det": (_singular, _negative_determinant),
 }
 _ONLY_IN_DERIVATIVES = ("eigh", "eig", "svd", "qr", "geqrf", "det")
 
@@ -122,7 +124,7 @@ def check_matrix(case: Case, clue: Clue) -> bool:
     """Blame a matrix, if the element was born in its decomposition or in the derivative of that."""
     origin = case.evidence.whole(clue.node)
     for op in _decompositions(case, origin):
-        name = naming.op_name(op)
+        name = _function(op)
         if name in _ONLY_IN_DERIVATIVES and op.id == origin.id:
             continue
         tests = _TESTS[name]
@@ -145,12 +147,14 @@ def check_matrix(case: Case, clue: Clue) -> bool:
 def check_spectrum(case: Case, clue: Clue) -> bool:
     """Blame a matrix for an eigenvalue, singular value, determinant or factor that is 0 or less."""
     op = case.evidence.whole(clue.node)
-    test = _SPECTRA.get(naming.op_name(op))
-    if test is None or case.evidence.value(clue.element) > 0:
+    if _function(op) == "det":
+        op = next(iter(_decompositions(case, op)), op)
+    tests = _SPECTRA.get(_function(op))
+    if tests is None or case.evidence.value(clue.element) > 0:
         return False
     matrices = case.evidence.native.node(op.args[0])
-    is_vectors = naming.op_name(op) != "cholesky" and len(op.shape) >= len(matrices.shape)
-    if is_vectors or (flaw := _blame(case, clue, op, (test,))) is None:
+    is_vectors = _function(op) not in ("cholesky", "det") and len(op.shape) >= len(matrices.shape)
+    if is_vectors or (flaw := _blame(case, clue, op, tests)) is None:
         return False
     if Cause.ROUNDING in flaw.causes and case.evidence.value(clue.element):
         case.blame(clue, Cause.ROUNDING)
@@ -165,8 +169,16 @@ def _decompositions(case: Case, origin: Node) -> list[Node]:
         if len(found) < _MOST_SEARCHED and origin.source is not None:
             args = dict.fromkeys(node(id).args)
             found += [arg for arg in args if node(arg).source == origin.source and arg not in found]
-    ops = [node(id) for id in sorted(found) if naming.op_name(node(id)) in _TESTS]
+    ops = [node(id) for id in sorted(found) if _function(node(id)) in _TESTS and node(id).args]
+    # Of a formula, only a step that is given the matrix counts.
+    ops = [op for op in ops if naming.op_name(op) in _TESTS or node(op.args[0]).source != op.source]
     return list({op.args: op for op in reversed(ops)}.values())[::-1]
+
+
+def _function(op: Node) -> str:
+    """An op's name. A step of a determinant goes by that, as JAX has a formula for a small one."""
+    name, via = naming.op_name(op), op.source and op.source.via
+    return via if name not in _TESTS and via in ("det", "slogdet") else name
 
 
 def _matrices(case: Case, op: Node, near: Index) -> Iterator[tuple[int, Index, Array]]:

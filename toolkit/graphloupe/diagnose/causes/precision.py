@@ -41,7 +41,10 @@ def check_rounding(case: Case, clue: Clue, edge: float, inward: int = 0) -> bool
         if (edge - true) * inward > abs(actual - edge) / 512:
             return False
     elif abs(true - edge) <= _scale(evidence, clue.element) * epsilon(clue.node.dtype) * 1e-6:
-        return False
+        # That is the wide run's own noise, unless it is the tail of a function that saturated.
+        sides = evidence.terms(clue.element).elements(lambda values: abs(values) == 1, 2)
+        if sum(evidence.node(each).op in _SATURATING for each in sides) != 1:
+            return False
     _locate(case, clue, true)
     return True
 

@@ -126,7 +126,7 @@ def probe(case: Case, clue: Clue) -> bool:
 
 def _can_change(operand: Node) -> bool:
     """Whether an operand may be copied to the host. A large weight never is."""
-    most = _MOST_IN_A_WEIGHT if operand.op == "shared" else _MOST_ELEMENTS
+    most = _MOST_IN_A_WEIGHT if operand.is_state else _MOST_ELEMENTS
     return is_float(operand.dtype) and 0 < math.prod(operand.shape) <= most
 
 

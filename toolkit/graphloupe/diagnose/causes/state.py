@@ -72,19 +72,25 @@ def _garbage(case: Case, node: Node) -> str | None:
 def check_running_statistics(case: Case) -> None:
     """Say that a fault got into running statistics, which no skipped update takes back."""
     evidence, graph = case.evidence, case.evidence.native.graph
-    if case.origin.node.op == "shared" and _RUNNING.search(case.origin.node.name or ""):
+    if case.origin.node.is_state and _RUNNING.search(case.origin.node.name or ""):
         _spoilt_earlier(case, case.origin)
         return
-    running = {id: each for each, id in graph.updates.items() if _RUNNING.search(graph[each].label)}
-    spoilt = [each for id, each in running.items() if not evidence.stats(graph[id]).finite]
+    running = {id: graph[each].label for each, id in graph.updates.items()}
+    if case.dialect == "jax":  # The step returns them.
+        titles = (title.removeprefix("the new ") for title in evidence.native.titles)
+        running = dict(zip(graph.results, titles, strict=True))
+    running = {id: name for id, name in running.items() if _RUNNING.search(name)}
+    spoilt = [id for id in running if not evidence.stats(graph[id]).finite]
     if not spoilt or case.origin.node.phase != "forward":
         return
-    names = [graph[id].label for id in spoilt]
+    names = [running[id] for id in spoilt]
     scaled = any("non_finite_check" in node.label for node in graph)
     text = "They are updated in the forward pass, and every later evaluation reads them."
     if scaled:
         text = f"GradScaler skips the optimizer's step, but does not protect them. {text}"
-    if scaled or case.symptom.node.id in running:
+    if case.dialect == "jax":
+        text += " A skipped update of the weights does not protect them."
+    elif scaled or case.symptom.node.id in running:
         case.what += f", which poisoned {listed(names, 2)}"
     if case.trouble is None:
         facts = {"buffers": names, "scaled": scaled}

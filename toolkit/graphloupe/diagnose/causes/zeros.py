@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from functools import partial
 from itertools import takewhile
@@ -81,6 +82,11 @@ def explain_zero(case: Case, start: Clue) -> Clue | None:
         plain.sort(key=lambda clue: clue.node.is_state)
     if plain and absorbed is None and not explained and not check_spectrum(case, plain[0]):
         _truly_zero(case, plain[0])
+    for clue in plain if explained else ():
+        if clue.node.given and re.search(r"\beps\b", clue.node.label):  # As optax may keep it.
+            case.because.append(f"{case.call(clue)} is 0 in {clue.node.dtype}")
+    if not plain and not gradients and case.origin.node.phase != "backward":
+        gradients = [clue for clue in case.clues if clue in seen and clue.node.phase == "backward"]
     if gradients and absorbed is None and not explained:
         case.because.insert(0, "its gradient is 0 there")
         case.say(gradients[0], "The gradient is exactly 0 there.")
@@ -129,7 +135,7 @@ def _truly_zero(case: Case, clue: Clue) -> None:
     elif zeros_given := (_zero_block(evidence, clue) if at else []) or (ends if alike else []):
         fact = f"{naming.part(case.recording, clue.node, zeros_given)} is all 0"
         case.say(above[at], f"{fact},", f"so {_total(case, above[: at + 1])} is 0.")
-        if clue.node.op == "shared" and case.trouble is None and _is_normalised(case):
+        if clue.node.is_state and case.trouble is None and _is_normalised(case):
             case.trouble = Trouble("zero-weights", clue.node)
     else:
         fact = f"{case.element_name(clue)} is {'False' if clue.node.dtype == BOOL else 0}"
@@ -161,7 +167,7 @@ def _zero_block(evidence: Evidence, clue: Clue) -> list[Element]:
     if stats.zeros == stats.size:
         return [Element(id, first), Element(id, last)]
     share = stats.size // node.shape[0]
-    if node.op != "input" or not 1 < share <= stats.zeros:
+    if node.is_state or not 1 < share <= stats.zeros:
         return []
     if evidence.tensor(id).take(at[0] * share + np.arange(share)).any():
         return []

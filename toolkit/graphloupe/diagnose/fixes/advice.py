@@ -21,7 +21,7 @@ def other_advice(case: Case) -> list[Fix]:
 def _initialisation(case: Case) -> str | None:
     """How to start a tensor whose first values are at fault."""
     kind = case.trouble.kind if case.trouble else None
-    if case.trouble and kind == "uninitialised" and case.trouble.node.op == "shared":
+    if case.trouble and kind == "uninitialised" and case.trouble.node.is_state:
         return (
             f"Give {case.call(case.trouble.node)} its values where it is made or loaded: "
             "a tensor that is made empty holds whatever was in its memory."
@@ -33,6 +33,17 @@ def _initialisation(case: Case) -> str | None:
         )
     if case.mask and Cause.BAD_INPUT in case.causes and case.origin.node.is_state:
         return f"Fill the unused part of {case.call(case.origin)} with zeros when you make it."
+    if case.trouble and kind == "out-of-range":
+        return (
+            f"Keep {case.call(case.trouble.node)} within range: enlarge the table or the number of "
+            "classes, or mend the data. If that index marks padding, replace it by 0 and mask "
+            "the result."
+        )
+    if kind == "negative-determinant":
+        return (
+            "Build the matrix so that its determinant stays positive, as that of a matrix "
+            "exponential does. Only if its sign means nothing, as in a flow, take slogdet(…)[1]."
+        )
     if case.trouble and kind == "repeated-factor":
         return (
             f"Make {case.call(case.trouble.node)} smaller, so that it no longer enlarges what it "

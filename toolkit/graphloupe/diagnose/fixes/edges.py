@@ -86,7 +86,8 @@ def off_the_edge(case: Case) -> Iterator[Proposal]:
     if outside:
         yield propose(apply("maximum", X, low), not exact)
     if outside or may_cross:
-        milder = propose(apply("maximum", X, low + tiny * 100)) if suspect else None
+        has_pole = node.op not in ("sqrt", "power")  # A root of 0 is 0, which rewards nothing.
+        milder = propose(apply("maximum", X, low + tiny * 100)) if suspect and has_pole else None
         yield replace(propose(apply("maximum", X, low + tiny)), milder=milder)
         return
     # A tiny epsilon may leave an enormous gradient, which a larger one does not.
@@ -120,7 +121,7 @@ def _is_given_data(case: Case, node: Node) -> bool:
     """Whether a value is made from the call's arguments alone, so that no training can move it."""
     graph = case.recording.written
     behind = (graph[id] for id in topological([node.id], lambda id: graph[id].args))
-    return not any(each.op == "shared" or "param" in each.label for each in behind if each.given)
+    return not any(each.is_state or "param" in each.label for each in behind if each.given)
 
 
 def _margin(dtype: DType) -> float:
@@ -249,6 +250,8 @@ def _given_at_an_edge(case: Case) -> list[Element]:
     """Elements that reached the origin from outside its line's call, and are 0 or ±1."""
     evidence, source = case.evidence, case.origin.node.source
     level, found = [case.origin.element], dict[int, Element]()
+    if case.trouble is not None and case.trouble.facts.get("fault") == "0":
+        return [case.trouble.facts["element"]]  # Probing has found it.
     for _ in range(_DEEPEST):
         operands = [operand for each in level for operand in evidence.terms(each).operands]
         level = []

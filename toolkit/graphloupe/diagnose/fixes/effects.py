@@ -45,8 +45,8 @@ def effect_of(fixed: Readings, truth: Readings) -> Effect:
     outputs = _error(fixed.outputs, truth.outputs)
     arrays = (*truth.gradients.values(), *truth.outputs.values(), np.array(truth.loss or 0))
     whole = all(np.isfinite(each).all() for each in arrays)
-    # A loss that is NaN or −Inf in float64 too has no true gradient, whatever autograd makes of it.
-    turned = _turned(fixed.gradients, truth.gradients) if (truth.loss or 0) > -math.inf else None
+    # A loss that is not finite in float64 too has no true gradient, whatever autograd makes of it.
+    turned = _turned(fixed.gradients, truth.gradients) if math.isfinite(truth.loss or 0) else None
     return Effect(loss, gradients, outputs, turned, whole)
 
 

@@ -84,7 +84,7 @@ def part_for(recording: Recording, site: Site, operand: Node) -> Site | None:
     tensors = [part for part in parts if not is_literal(part)]
     if len(tensors) == 2 and site.callee in ("log_prob", "cdf", "icdf"):
         del tensors[0]  # The distribution.
-    own = operand.op == "shared" or (operand.op == "constant" and not operand.shape)
+    own = operand.is_state or (operand.op == "constant" and not operand.shape)
     return site.at(tensors[0]) if len(tensors) == 1 and not own else None
 
 

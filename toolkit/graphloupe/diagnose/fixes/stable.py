@@ -11,6 +11,7 @@ from graphloupe.diagnose.fixes.editing import Proposal, is_native, rewritten, us
 from graphloupe.diagnose.fixes.syntax import Site, is_literal, site_of
 from graphloupe.diagnose.wording.printing import atom, code
 from graphloupe.ir.user_code import is_installed
+from graphloupe.record.diagnosis import Cause
 from graphloupe.record.edits import Named, apply
 from graphloupe.record.notation import listed
 
@@ -35,6 +36,8 @@ def stable_text(case: Case) -> Iterator[Proposal]:
     """Write the formulas on the fault's path in forms that neither overflow nor cancel."""
     if not is_native(case):
         return
+    if case.causes == [Cause.DOMAIN]:
+        return  # The formula has no value there, so a form that gives one is another formula.
     sources = filter(None, (clue.node.source for clue in case.clues if clue.causes))
     blamed = {(source.file, source.line) for source in sources}
     found: dict[ast.AST, tuple[Site, str]] = {}

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from graphloupe.diagnose.causes.case import Case, Clue
 from graphloupe.diagnose.fixes.editing import Proposal, is_native, users
+from graphloupe.diagnose.fixes.switches import switched
 from graphloupe.diagnose.wording import naming, places
 from graphloupe.diagnose.wording.printing import cast_to
 from graphloupe.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, is_half
@@ -48,6 +50,8 @@ def wider_dtype(case: Case) -> Iterator[Proposal]:
             how = ": call model.float() before you make the optimizer"
             halves = [n.name for n in written.nodes if n.op == "input" and is_half(n.dtype)]
             how += f", and pass {listed(list(map(str, halves)), 3)} in float32" if halves else ""
+        else:
+            how = ": make them so before you call the optimizer's init"
         text = f"Keep the parameters, and so the optimizer's state, in float32{how}."
         ids = {
             node.id for node in written.nodes if node.op != "input" and _is_narrower(node, case, 4)
@@ -79,6 +83,8 @@ def wider_dtype(case: Case) -> Iterator[Proposal]:
         yield Proposal(text, sources[0], Edit(widened=ids, dtype=dtype))
     if is_native(case) and dialect == "torch":
         yield from _wider_modules(case, narrowest, dtype)
+    elif is_native(case) and dtype == FLOAT32:
+        yield from _wider_layers(case, narrowest)
 
 
 def _is_garbage(case: Case) -> bool:
@@ -125,6 +131,18 @@ def _wider_modules(case: Case, narrow: DType, dtype: DType) -> Iterator[Proposal
     elif dtype == FLOAT32:
         text = "Keep the model and its inputs in float32: model.float()."
         yield Proposal(text, source, changes=(Converted("float32"),))
+
+
+def _wider_layers(case: Case, narrow: DType) -> Iterator[Proposal]:
+    """Give the Flax layer in which the fault was born another dtype; failing that, all in JAX."""
+    source = users(case.origin.node.source)
+    if places.stock_module(case.origin.node):
+        yield from (replace(x, changes_maths=False) for x in switched(case, "dtype", "float32"))
+    what = f"the {narrow} weights and inputs, and each layer's dtype,"
+    if narrow == FLOAT16:
+        text = f"Change {what} to bfloat16, which has the range of float32."
+        yield Proposal(text, source, changes=(Converted("bfloat16"),))
+    yield Proposal(f"Change {what} to float32.", source, changes=(Converted("float32"),))
 
 
 def _leaves_too_large(case: Case, autocast: bool) -> bool:

@@ -188,7 +188,7 @@ class Evidence:
         """The nodes of the trace as given that depend on an argument of the call."""
         found: set[int] = set()
         for node in self.native.graph:
-            if node.op == "input" or found.intersection(node.args):
+            if (node.given and not node.is_state) or found.intersection(node.args):
                 found.add(node.id)
         return found
 

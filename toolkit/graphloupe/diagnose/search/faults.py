@@ -130,6 +130,12 @@ def _kind(evidence: Evidence, element: Element) -> Hashable:
 
 def _best_example(evidence: Evidence, paths: Sequence[Path]) -> Case:
     """The first bad element, unless another of the same node shows an underflow more clearly."""
+    if evidence.opened and evidence.node(paths[0][-1]).phase == "forward":
+        # Of the layers that share a fault, the first is the one to name.
+        alike = [path for path in paths if path[0].id == paths[0][0].id]
+        paths = sorted(alike, key=lambda path: evidence.whole(evidence.node(path[-1])).id) + [
+            path for path in paths if path not in alike
+        ]
     best = investigate(evidence, paths[0])
     if Cause.DIVISION_BY_ZERO not in best.origin.causes:
         return best

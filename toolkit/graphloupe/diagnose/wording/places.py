@@ -49,7 +49,8 @@ def sample_of(evidence: Evidence, origin: Element, others: Sequence[Element]) ->
     graph = evidence.native.graph
     start = evidence.whole(evidence.node(origin)).id
     behind = map(graph.table.__getitem__, topological([start], lambda id: graph[id].args))
-    data = [node for node in behind if node.op == "input" and not _NOT_DATA.search(node.label)]
+    given = (node for node in behind if node.given and not node.is_state)
+    data = [node for node in given if not _NOT_DATA.search(node.label)]
     sizes = {node.shape[0] for node in data if len(node.shape) > 1}
     if len(sizes) != 1 or not any(node.scope for node in graph) or (batch := sizes.pop()) < 2:
         return None
@@ -58,7 +59,7 @@ def sample_of(evidence: Evidence, origin: Element, others: Sequence[Element]) ->
     is_square = any(batch in node.shape[1:] for node in data)
     for element in [origin, *others[:_NEAR]]:
         node = evidence.node(element)
-        if node.op == "shared" or not node.shape or (is_square and len(node.shape) < 2):
+        if node.is_state or not node.shape or (is_square and len(node.shape) < 2):
             continue
         if node.shape[0] == batch and (node.op == "input" or _is_batched(evidence, node)):
             # What is −Inf in every sample, as masked scores are, may become NaN in only one.

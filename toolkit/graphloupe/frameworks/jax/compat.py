@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from types import CodeType
 from typing import Any
@@ -18,6 +19,8 @@ from jax._src.interpreters import partial_eval
 from jax.extend import backend, core, mlir
 from jax.extend.core.primitives import jit_p
 from jaxlib import xla_client
+
+from graphloupe.frameworks.common.retyping import replaced
 
 _OPTIONS = "compiler_options_kvs"
 _FOR_EACH_RESULT = ("out_shardings", "out_layouts")
@@ -303,6 +306,12 @@ def has_wide_types() -> bool:
 def wide_types(enabled: bool) -> Any:
     """A context in which 64-bit types are on or off."""
     return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(enabled)
+
+
+def mutable_variables() -> Any:
+    """A context in which Flax NNX lets a trace assign to variables that were made outside it."""
+    tracers = sys.modules.get("flax.nnx.tracers")
+    return replaced(tracers.TraceState, "is_valid", lambda _: True) if tracers else nullcontext()
 
 
 def tracing_afresh() -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,11 @@ def is_array(leaf: Any) -> bool:
 def named_leaves(name: str, tree: Any) -> list[tuple[str, Any]]:
     """Each leaf, with the Python that reaches it: `params['dense']['kernel']`."""
     found = jax.tree_util.tree_leaves_with_path(tree)
+    if variable := getattr(sys.modules.get("flax.nnx"), "Variable", None):
+        # A variable's array goes by the variable's own name.
+        outer = jax.tree_util.tree_leaves_with_path(tree, lambda each: isinstance(each, variable))
+        holders = {path for path, each in outer if isinstance(each, variable)}
+        found = [(path[:-1] if path[:-1] in holders else path, leaf) for path, leaf in found]
     return [(name + jax.tree_util.keystr(path), leaf) for path, leaf in found]
 
 

@@ -43,7 +43,7 @@ _WIDE = Recast("float64")
 def retraced(traced: Traced, changes: Sequence[Change]) -> Traced:
     """The call with the changes made. Raise if that would prove nothing about them."""
     retyping = Retyping([each for each in changes if isinstance(each, Retyped)], _NAMES)
-    convert = None
+    call = traced.call
     with compat.tracing_afresh(), ExitStack() as stack:
         for change in changes:
             match change:
@@ -52,11 +52,13 @@ def retraced(traced: Traced, changes: Sequence[Change]) -> Traced:
                 case Recast(dtype, lines) if lines:
                     retyping.wrap_variables(lines, partial(_widened, dtype=dtype))
                 case Recast(dtype) | Converted(dtype):
-                    convert = partial(_widened if change == _WIDE else _converted, dtype=dtype)
+                    convert = _widened if change == _WIDE else _converted
+                    call = jax.tree.map(partial(convert, dtype=dtype), call)
                     stack.enter_context(_layers_in(dtype))
                 case Setting("optax", name, value):
                     for cell in _optax_cells(name):
                         stack.enter_context(replaced(cell, "cell_contents", value))
+                    call = jax.tree.map_with_path(partial(_injected, name, value), call)
                 case Setting(owner, name, value):
                     kinds = [kind for kind in _layers() if kind.__name__ == owner]
                     stack.enter_context(overridden(kinds, name, value))
@@ -66,7 +68,7 @@ def retraced(traced: Traced, changes: Sequence[Change]) -> Traced:
             for name in () if _draws(traced) in ([], [64]) else _SAMPLERS:
                 stack.enter_context(replaced(jax.random, name, _narrow(getattr(jax.random, name))))
         stack.enter_context(retyping.in_place())
-        again = traced.anew(convert)
+        again = traced.anew(*call)
     retyping.check_used()
     if _WIDE in changes and _draws(again) != _draws(traced):
         raise UnavailableError("in float64 the call would draw other random numbers.")
@@ -119,6 +121,12 @@ def _optax_cells(name: str) -> list[Any]:
         if function.__closure__ and name in function.__code__.co_freevars
     )
     return list({id(cell): cell for cell in cells}.values())
+
+
+def _injected(name: str, value: Any, path: Any, leaf: Any) -> Any:
+    """A leaf, or the option's value if `inject_hyperparams` keeps the option there."""
+    is_option = jax.tree_util.keystr(path).endswith(f".hyperparams[{name!r}]")
+    return jnp.full_like(leaf, value) if is_option else leaf
 
 
 def _draws(traced: Traced) -> list[int]:

@@ -14,7 +14,7 @@ from jax.core import ShapedArray
 from jax.extend import core
 
 from graphloupe.frameworks.jax.compat import bind, called, scan_operands, while_operands
-from graphloupe.frameworks.jax.trace.sites import Site, is_users, site_of
+from graphloupe.frameworks.jax.trace.sites import Site, is_users_part, site_of
 from graphloupe.frameworks.jax.trace.steps import (
     ROW,
     SELECT,
@@ -94,7 +94,11 @@ class Inlined:
         name, params = equation.primitive.name, equation.params
         if (body := called(equation)) is not None:
             title = params.get("name", "<")
-            if not root and not title.startswith("<") and is_users(getattr(body, "jaxpr", body)):
+            if (
+                not root
+                and not title.startswith("<")
+                and is_users_part(getattr(body, "jaxpr", body))
+            ):
                 site = site.within(title)
             return self._inline(body, args, site, root=root)
         if not equation.outvars:

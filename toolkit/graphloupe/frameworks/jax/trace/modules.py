@@ -10,10 +10,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
-
-import jax
 
 from graphloupe.frameworks.jax.trace.sites import Frame
 from graphloupe.frameworks.jax.trace.steps import Step, Variable
@@ -22,44 +18,36 @@ from graphloupe.ir.provenance import Origin
 _CONTROL = re.compile(r"\b(?:scan|while|cond|solve)\b(?:/(?:step|branch) \d+)?")
 
 
-def modules_in(name: str, tree: Any) -> Iterator[tuple[str, type]]:
-    """The path and the class of each module in a pytree, the outer ones first."""
-    if _is_module(type(tree)):
-        yield name, type(tree)
-    found = jax.tree_util.tree_leaves_with_path(
-        tree, is_leaf=lambda each: each is not tree and _is_module(type(each))
-    )
-    for path, each in found:
-        if path and _is_module(type(each)):
-            yield from modules_in(name + jax.tree_util.keystr(path), each)
+Path = tuple[str, ...]
 
 
-@cache
-def _is_module(kind: type) -> bool:
-    bases = (base for base in kind.__mro__ if base.__name__ == "Module")
-    return any(base.__module__.startswith(("flax.nnx", "equinox")) for base in bases)
+def parts_of(name: str) -> Path:
+    """The attributes and keys in a name such as `model.layers[1].kernel`."""
+    return tuple(re.findall(r"[^.\[\]']+", name))
 
 
-def lies_in(path: str, module: str) -> bool:
-    return path == module or path.startswith((f"{module}.", f"{module}["))
+def prefixes_of(name: str) -> set[Path]:
+    """The path of each object that holds what has this name."""
+    parts = parts_of(name)
+    return {parts[:length] for length in range(1, len(parts))}
 
 
 @dataclass(eq=False)
 class _Run:
     """One run of a method, or one turn of a loop in it."""
 
-    candidates: Sequence[str]
+    candidates: Sequence[Path]
     outer: _Run | None
-    reader: str | None = None
+    reader: Path | None = None
     """The candidate whose weights were read."""
 
     @property
-    def path(self) -> str:
+    def path(self) -> Path:
         """The module that it is known to be, or else the innermost one around it that is known."""
         if self.reader is not None:
             return self.reader
-        around = self.outer.path if self.outer else ""
-        inside = [each for each in self.candidates if not around or lies_in(each, around)]
+        around = self.outer.path if self.outer else ()
+        inside = [each for each in self.candidates if each[: len(around)] == around]
         return inside[0] if len(inside) == 1 else around
 
 
@@ -68,23 +56,25 @@ def in_modules(
 ) -> Iterator[tuple[Step, Origin]]:
     """Each step that ran in a module, with the module's path as its scope. So has its gradient."""
     forward = [step for step, origin in origins.items() if origin.phase == "forward"]
-    runs = _runs(forward, dict(inputs), modules)
+    runs = _runs(forward, {each: prefixes_of(name) for each, name in inputs.items()}, modules)
     paths = {step.results[0]: run.path for step, run in runs}
     for step, origin in origins.items():
         if step.results and (path := paths.get(origin.gradient_of or step.results[0])):
-            names = re.findall(r"[^.\[\]']+", path)
-            step.site = replace(step.site, module=".".join(names))
-            yield step, origin._replace(scope="/".join(names + _CONTROL.findall(origin.scope)))
+            step.site = replace(step.site, module=".".join(path))
+            yield step, origin._replace(scope="/".join([*path, *_CONTROL.findall(origin.scope)]))
 
 
 def _runs(
-    steps: Sequence[Step], weights: dict[Variable, str], modules: Mapping[str, type]
+    steps: Sequence[Step], weights: dict[Variable, set[Path]], modules: Mapping[str, type]
 ) -> list[tuple[Step, _Run]]:
-    """The innermost run of a module's method that each step lies in."""
+    """The innermost run of a module's method that each step lies in.
+
+    `weights` has the paths of all that holds each input.
+    """
     by_class = defaultdict(list)
-    for path, kind in modules.items():
+    for name, kind in modules.items():
         for base in kind.__mro__:
-            by_class[base.__qualname__].append(path)
+            by_class[base.__qualname__].append(parts_of(name))
     found, running, previous = [], list[_Run](), list[Frame]()
     for step in filter(lambda each: each.results, steps):
         frames = [frame for frame in step.site.methods if _class_of(frame) in by_class]
@@ -94,7 +84,7 @@ def _runs(
         del running[_shared_depth(previous, frames) :]
         for depth, frame in enumerate(frames):
             candidates = by_class[_class_of(frame)]
-            owners = [each for each in candidates for path in read if lies_in(path, each)]
+            owners = [each for each in candidates for holders in read if each in holders]
             reader = max(owners, key=len, default=None)
             if running[depth:] and reader and running[depth].reader not in (None, *owners):
                 del running[depth:]

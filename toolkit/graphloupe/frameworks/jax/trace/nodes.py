@@ -45,8 +45,8 @@ class Nodes:
                 variable, "input", (), {"state": True} if name in weights else {}, Origin(), name
             )
         found = origins(walk.steps, walk.outputs)
-        if traced.modules and not isinstance(walk, Outline):  # Its scopes hold tags.
-            found |= dict(in_modules(found, inputs, traced.modules))
+        if traced.state.modules and not isinstance(walk, Outline):  # Its scopes hold tags.
+            found |= dict(in_modules(found, inputs, traced.state.modules))
         for step in walk.steps:
             if step.results and step.results[0].repeats is None:
                 self._add_step(step, found[step])

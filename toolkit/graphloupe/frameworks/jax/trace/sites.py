@@ -68,6 +68,11 @@ def is_users(jaxpr: Any) -> bool:
     return file is not None and library_of(file) is None
 
 
+def is_users_part(jaxpr: Any) -> bool:
+    """Whether a jitted function is the user's, and a part of the model rather than a whole step."""
+    return is_users(jaxpr) and not any(("transpose", True) in names_of(x) for x in jaxpr.eqns)
+
+
 class Line(NamedTuple):
     source: Source
     syntax: ast.AST | None

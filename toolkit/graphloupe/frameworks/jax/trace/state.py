@@ -41,9 +41,15 @@ class State(Reachable):
         self.slots: list[Slot] = []
         self.tensors: dict[Any, Any] = {}
         """Every JAX array that was met, by its name."""
+        self.modules: dict[str, type] = {}
+        """The class of each Flax NNX or Equinox module that was met, by its name."""
         self._dicts: list[tuple[str, Any, int]] = []
         super().__init__(fn, arguments, "self")
-        self.slots[:0] = self.variables
+        # Flax NNX keeps a variable's array in a slot, which goes by the variable's own name.
+        self.slots[:0] = [
+            Slot(slot.name.removesuffix("._raw_value"), slot.holder, slot.key, slot.value)
+            for slot in self.variables
+        ]
         firsts = (next(iter(c.values() if isinstance(c, dict) else c)) for _, c in self.long)
         self.is_whole = len(self.seen) < MOST_OBJECTS and not any(map(_holds_tensor, firsts))
         """False if the search gave up on something that may hold JAX arrays."""
@@ -58,6 +64,8 @@ class State(Reachable):
             return ()
         if isinstance(thing, jax.stages.Wrapped) or hasattr(type(thing), "__graphloupe_look__"):
             return [(name, getattr(thing, "__wrapped__", None))]
+        if _is_module(type(thing)):
+            self.modules[name] = type(thing)
         is_closed = type(thing).__module__.partition(".")[0] in _CLOSED
         return () if is_closed and not isinstance(thing, _OPEN) else super().visit(name, thing)
 
@@ -114,6 +122,12 @@ class State(Reachable):
                         if np.asarray(value).astype(array.dtype).tobytes() == array.tobytes():
                             return slot.name
         return None
+
+
+@functools.lru_cache(1024)
+def _is_module(kind: type) -> bool:
+    bases = (base for base in kind.__mro__ if base.__name__ == "Module")
+    return any(base.__module__.startswith(("flax.nnx", "equinox")) for base in bases)
 
 
 def is_state(slot: Slot) -> bool:

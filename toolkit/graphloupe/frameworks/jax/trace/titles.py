@@ -11,11 +11,12 @@ from typing import Any
 
 from graphloupe.frameworks.jax.trace.sites import library_of
 
+_LONGEST = 32
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 def returned_names(step: Callable[..., Any]) -> dict[str, str]:
-    """The variable at each place of the step's result: {"[1]": "loss"} for `return f(x), loss`."""
+    """The code at each place of the step's result: {"[1]": "loss"} for `return …, loss`."""
     # Any other wrapper, such as `value_and_grad`, returns something else than what it wraps.
     while "jit" in type(step).__name__.lower() and hasattr(step, "__wrapped__"):
         step = step.__wrapped__
@@ -55,11 +56,13 @@ def _names_in(value: ast.expr | None, path: str) -> Iterator[tuple[str, str]]:
         case ast.Tuple(items) if not any(isinstance(each, ast.Starred) for each in items):
             for position, item in enumerate(items):
                 yield from _names_in(item, f"{path}[{position}]")
+        case ast.expr() if path and len(text := ast.unparse(value)) <= _LONGEST:
+            yield path, text
 
 
 def as_returned(names: Mapping[str, str], path: str) -> str | None:
     """A leaf of the result, reached from the variable that was returned; None if none was."""
-    place = next((each for each in names if path.startswith(each)), None)
+    place = next((at for at in names if path.startswith(at) and names[at].isidentifier()), None)
     return None if place is None else names[place] + path.removeprefix(place)
 
 

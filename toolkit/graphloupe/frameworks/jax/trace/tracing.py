@@ -16,7 +16,7 @@ from graphloupe.frameworks.common.slots import Slot
 from graphloupe.frameworks.jax import compat
 from graphloupe.frameworks.jax.arrays import to_host
 from graphloupe.frameworks.jax.nests import NUMBERS, Arguments, Results, is_array, named_leaves
-from graphloupe.frameworks.jax.trace.modules import lies_in, modules_in
+from graphloupe.frameworks.jax.trace.modules import parts_of, prefixes_of
 from graphloupe.frameworks.jax.trace.own_rules import showing_rules, uses_own_rule
 from graphloupe.frameworks.jax.trace.reads import MOST_READS, Read, Reads
 from graphloupe.frameworks.jax.trace.sites import library_of
@@ -82,9 +82,8 @@ class Traced:
         self.results = self._latest
         self.results.avals = self.closed.out_avals[len(self.reads) :]
 
-    def anew(self, convert: Callable[[Any], Any] | None = None) -> Traced:
-        """The same call as the user's code now stands, each argument passed through `convert`."""
-        args, named = jax.tree.map(convert, self.call) if convert else self.call
+    def anew(self, args: Sequence[Any], named: Mapping[str, Any]) -> Traced:
+        """The call as the user's code now stands, with these arguments."""
         return Traced(self._fn, args, named, self.state)
 
     def operands(self) -> list[Any]:
@@ -118,7 +117,9 @@ class Traced:
         if name := self._counterparts.get(path):
             return f"the gradient of {name}" if phase == "backward" else f"the new {name}"
         by_position = not self.reads and all(map(_is_flat, self.results.paths))
-        return None if _is_flat(path) and (is_assigned or by_position) else f"output{path}"
+        if _is_flat(path) and (is_assigned or by_position):
+            return None
+        return self._returned.get(path, f"output{path}")
 
     @cached_property
     def _returned(self) -> dict[str, str]:
@@ -135,16 +136,10 @@ class Traced:
         }
         return counterparts(dict(zip(self.results.paths, shapes, strict=True)), arguments)
 
-    @cached_property
-    def modules(self) -> dict[str, type]:
-        """The class of each NNX or Equinox module among the arguments, by its path."""
-        given = Parameters(self._fn).bind(*self.call)
-        return dict(each for name, tree in given.items() for each in modules_in(name, tree))
-
     def weights(self) -> set[str]:
         """The names of the arguments' leaves that are a model's or an optimizer's, and not data."""
-        roots = [path for path in self.modules if "." not in path]
-        held = {name for name in self.arguments.names if any(lies_in(name, x) for x in roots)}
+        modules = set(map(parts_of, self.state.modules))
+        held = {name for name in self.arguments.names if modules & prefixes_of(name)}
         return held | set(self._counterparts.values())
 
     def _whole_jaxpr(self) -> Any:
@@ -176,7 +171,7 @@ class Traced:
 
         def traced(make: Callable[..., Any]) -> Any:
             # NumPy would warn of each literal that JAX rounds to Inf. The diagnosis says it better.
-            with self.state.preserved(), np.errstate(over="ignore"):
+            with self.state.preserved(), np.errstate(over="ignore"), compat.mutable_variables():
                 closed = make(*self.arguments.examples)
                 self.rebound = self.state.changed()
             return closed

@@ -24,7 +24,7 @@ from graphloupe.frameworks.jax.arrays import require_array
 from graphloupe.frameworks.jax.trace.kernels import run_equation
 from graphloupe.frameworks.jax.trace.loops import NEVER, Scan, While, unbatched
 from graphloupe.frameworks.jax.trace.replaying import Held, Task, execute
-from graphloupe.frameworks.jax.trace.sites import Site, is_users, site_of
+from graphloupe.frameworks.jax.trace.sites import Site, is_users_part, site_of
 from graphloupe.frameworks.jax.trace.steps import ROW, STACK, Ran, Variable, computation, passed_on
 from graphloupe.record.errors import UnavailableError
 
@@ -121,7 +121,7 @@ class Walk:
     def _equation(self, equation: Any, args: list[Held], site: Site, root: bool) -> list[Held]:
         if (body := compat.called(equation)) is not None:
             title = equation.params.get("name", "<")
-            if not root and not title.startswith("<") and is_users(compat.opened(body)[0]):
+            if not root and not title.startswith("<") and is_users_part(compat.opened(body)[0]):
                 site = site.within(title)
             return self._inline(body, args, site, root=root)
         return self._control(equation, args, site)
