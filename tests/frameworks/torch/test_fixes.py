@@ -263,7 +263,9 @@ def test_a_zero_among_many_factors_is_no_mask(tmp_path):
 
 
 def test_jitter_is_not_judged_by_a_gradient_that_is_noise_in_float64_too(tmp_path):
-    body = "h = torch.cat([z, z], 1)\nloss = -torch.logdet(h.T @ h)"
+    # In float32 the matrix is singular. In float64 its gradient rests on the 1e-9 alone.
+    body = "m = torch.ones(2, 2) + torch.eye(2) * 1e-9 * z[0, 0].exp()\n"
+    body += "loss = -torch.logdet(m) + 0.5 * z[0, 0]"
     diagnosis = diagnosis_of(tmp_path, training(body))
     assert "as jitter" in diagnosis.fixes[0].text
     assert not diagnosis.notes
