@@ -231,6 +231,13 @@ def test_an_epsilon_that_rewards_data_on_a_pole_is_not_recommended(tmp_path):
     assert names["step"](x, y).item() == pytest.approx(kept.sum().item() / 6)
 
 
+def test_a_monitor_lists_no_bound_on_data_that_it_could_not_try(tmp_path):
+    program = training("t = y / 2 + 0.5\nloss = -D.Beta(z[:, 0].exp(), 2).log_prob(t).mean()")
+    diagnosis = diagnosis_of(tmp_path, program, "monitor")
+    assert diagnosis.headline.endswith("because t[1] is 1.")
+    assert not any("t + 1e-" in fix.text for fix in diagnosis.fixes)
+
+
 def test_an_epsilon_for_the_logarithm_of_a_feature_is_offered(tmp_path):
     body = "loss = model(torch.log(x.relu())).square().mean()"
     assert "x.relu() + 1e-12" in diagnosis_of(tmp_path, training(body)).fixes[0].text

@@ -139,7 +139,8 @@ class _Search:
         verdict = self._trials.attempt(proposal)
         if verdict is None and self._trials.refusal:
             outcome = f"It could not be tried: {self._trials.refusal}"
-            self._untried.append(proposal.fix(False, outcome))
+            if not proposal.moves_data:  # Only a trial shows whether that rewards the data.
+                self._untried.append(proposal.fix(False, outcome))
         elif verdict is None:
             self._failed.append(proposal)
         elif verdict.harm:

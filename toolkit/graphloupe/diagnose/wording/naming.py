@@ -6,6 +6,7 @@ import ast
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -90,11 +91,18 @@ def quote(recording: Recording, node: Node) -> str | None:
     composite = source.via not in (None, op_name(node))
     if composite and node.id not in written.results and _all_within(users, source):
         return None
+    if any(_is_next_step(source, user.source) for user in users if user.phase == node.phase):
+        return None
     if source.via == "Sequential" and any(_is_next_layer(node, user) for user in users):
         return None
     expression = source.expression
     whole = expression.count("(") == expression.count(")")
     return source.target or (expression if whole and len(expression) <= _LONGEST_QUOTE else None)
+
+
+def _is_next_step(source: Source, reader: Source | None) -> bool:
+    """Whether another op of the same call reads a value. A monitor names each such op by itself."""
+    return reader is not None and reader != source and replace(reader, via=source.via) == source
 
 
 def _is_next_layer(node: Node, user: Node) -> bool:
