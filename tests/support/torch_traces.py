@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from graphloupe.diagnose.search.route import is_workspace
 from graphloupe.ir.evaluation import interpret
 from graphloupe.record.values import HostValue
 from tests.support.torch_calls import torch
@@ -33,6 +34,8 @@ def assert_repeats(trace):
     def check(id, value):
         node, again, real = trace.graph[id], HostValue(value.numpy()).stats(), trace.stats()[id]
         assert (value.shape, value.dtype) == (node.shape, node.dtype), node
+        if is_workspace(node):
+            return
         for field in ("size", "nan", "posinf", "neginf", "zeros", "min", "max"):
             assert getattr(again, field) == getattr(real, field), (node, node.label, field)
 

@@ -521,3 +521,23 @@ def test_on_a_card_a_step_is_diagnosed_and_a_kernel_out_of_sight_is_not_missed(w
     assert caught.value.diagnosis.origin.phase == "update"
     assert caught.value.diagnosis.fixes[0].verified
     assert_identical(model.state_dict(), before)
+
+
+def test_on_a_card_the_waits_of_a_traced_step_do_not_grow_with_its_weights(waits):
+    def count(depth):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth)))
+        step = training_step(model, torch.optim.SGD(model.parameters(), 0.1, 0.9, foreach=True))
+        step(*BATCH), waits.clear()
+        traced(step, *BATCH)
+        return len(waits)
+
+    assert count(2) == count(20) < 10
+
+
+def test_on_a_card_a_bad_value_whose_memory_was_freed_is_not_read(waits):
+    def fn(x):
+        x.log().untyped_storage().resize_(0)
+        return x + 1
+
+    trace = traced(fn, -torch.ones(64))
+    assert trace.stats()[named(trace, "log")[0].id].nan

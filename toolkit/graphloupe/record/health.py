@@ -2,10 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 from graphloupe.record.graph import Graph, Node
 from graphloupe.record.values import Health, Stats
+
+_HAS_WORKSPACES = re.compile(
+    r"(aten\.)?_(ctc_loss|(scaled_dot_product_\w+|flash|efficient|cudnn)_attention"
+    r"(_for_cpu|_overrideable|_forward)?)(\.\w+)?"
+)
+
+
+def has_workspaces(kernel: str) -> bool:
+    """Whether all but the first result of this kernel of PyTorch's is for its own gradient.
+
+    Those may hold anything: padding, a seed that was never drawn, memory that was never written.
+    """
+    return _HAS_WORKSPACES.fullmatch(kernel) is not None
 
 
 def nan_born(node: Node, stats: Mapping[int, Stats]) -> bool:

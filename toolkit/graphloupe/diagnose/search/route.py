@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from graphloupe.ir import progress
 from graphloupe.record.errors import UnavailableError
 from graphloupe.record.graph import Node
-from graphloupe.record.health import on_purpose
+from graphloupe.record.health import has_workspaces, on_purpose
 from graphloupe.record.notation import is_float
 from graphloupe.record.trace import Trace
 from graphloupe.record.values import Stats, Value
@@ -50,7 +50,7 @@ def magnitude(stats: Stats) -> float:
 def is_workspace(node: Node) -> bool:
     """Whether a node is what a kernel keeps for its backward pass, which may hold anything."""
     name = node.attrs.get("name", "") if node.op == "foreign" else ""
-    return bool(node.attrs.get("result")) and name.endswith("ctc_loss")
+    return bool(node.attrs.get("result")) and has_workspaces(name)
 
 
 class Route:

@@ -152,7 +152,7 @@ def composite_kernel(op: Any) -> Callable[..., Any] | None:
     if op.namespace != "aten" or not torch._C._dispatch_has_kernel(op.name()):
         return None
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    if has(keys.CompositeImplicitAutograd) and not has(keys.CPU):
+    if has(keys.CompositeImplicitAutograd) and not has(keys.CPU) and not has(keys.CUDA):
         return functools.partial(op._op_dk, keys.CompositeImplicitAutograd)
     return None
 

@@ -39,7 +39,10 @@ class Later:
 
     def look_closer(self) -> None:
         """Launch all that any values could need, and let the tensor go."""
-        self.numbers = values.full_numbers(values.widened(self.tensor))
+        tensor = self.tensor
+        if not tensor.untyped_storage().nbytes():  # FSDP has freed it, so only the sum is left.
+            tensor = self.numbers[2].expand(self.size)
+        self.numbers = values.full_numbers(values.widened(tensor))
         self.tensor, self.is_full = None, True
 
 

@@ -12,7 +12,8 @@ from typing import Any
 
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from graphloupe.frameworks.torch.arrays import Key, Ref, Whole, obstacle
+from graphloupe.frameworks.torch.arrays import Key, Ref, Whole, is_plain, obstacle
+from graphloupe.frameworks.torch.monitor.peaks import not_finite
 from graphloupe.frameworks.torch.trace.backlog import Backlog
 from graphloupe.frameworks.torch.trace.recipes import (
     Made,
@@ -22,6 +23,7 @@ from graphloupe.frameworks.torch.trace.recipes import (
     View,
     Write,
     copied,
+    is_allocated,
     laid_out,
     seen_as,
 )
@@ -60,6 +62,7 @@ class Dataflow:
         self.backlog = Backlog()
         self._copies = copies
         self._room = room
+        self._finite: dict[Key, bool] = {}
         self._regions: dict[int, list[_Region]] = {}
         self._weights: dict[int, list[tuple[Any, Ref]]] = {}
         self._bound: dict[Key, _Region] = {}
@@ -170,16 +173,26 @@ class Dataflow:
         if (
             id is None
             or isinstance(ref, Whole)
-            or self.values[id].stats.finite == is_finite(tensor)
+            or self.values[id].stats.finite == self._is_finite(tensor, ref)
         ):
             return id
         self.write_unseen(tensor, ref, Unseen(UNSEEN_WRITE, (), event))
         return self.read(tensor, ref, event)
 
+    def check_at_once(self, tensors: Iterable[Any]) -> None:
+        """Once the call has ended, find which of these are finite, with one wait for them all."""
+        pairs = [(tensor, self.ref(tensor)) for tensor in filter(is_plain, tensors)]
+        by_key = {ref.key: tensor for tensor, ref in pairs if is_allocated(ref, tensor)}
+        bad = set(map(id, not_finite(list(by_key.values()))))
+        self._finite = {key: id(tensor) not in bad for key, tensor in by_key.items()}
+
+    def _is_finite(self, tensor: Any, ref: Ref) -> bool:
+        return self._finite[ref.key] if ref.key in self._finite else is_finite(tensor)
+
     def was_spoilt_unseen(self, tensor: Any, ref: Ref) -> bool:
         """Whether a tensor that no op has touched was finite before the call, and is so no more."""
         copy = None if ref.storage in self._regions else self._copies.get(ref.key)
-        return copy is not None and not is_finite(tensor) and is_finite(copy)
+        return copy is not None and not self._is_finite(tensor, ref) and is_finite(copy)
 
     def add_unseen(self, tensor: Any, ref: Ref, unseen: Unseen) -> int:
         """Note a value that cannot be made again, and keep it if there is room."""

@@ -127,6 +127,7 @@ class Results:
         places: dict[Key, list[Place]] = {}
         for place, ref in self._before:
             places.setdefault(ref.key, []).append(place)
+        self._flow.check_at_once(local(place.get()) for place, _ in self._after)
         self._note_untouched()
         for key, id in list(self._flow.leaves.items()):
             self._note_change(id, places.get(key, []))

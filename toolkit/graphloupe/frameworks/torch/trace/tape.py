@@ -13,6 +13,7 @@ from graphloupe.frameworks.common.errors import UnsupportedError
 from graphloupe.frameworks.torch import compat
 from graphloupe.frameworks.torch.arrays import Key, Ref, flat, refs
 from graphloupe.frameworks.torch.trace.sites import Site
+from graphloupe.record.health import has_workspaces
 from graphloupe.record.notation import Array
 
 _BATCH_NORMS = (
@@ -20,6 +21,7 @@ _BATCH_NORMS = (
     "cudnn_batch_norm",
     "miopen_batch_norm",
     "batch_norm_update_stats",
+    "batch_norm_gather_stats",
     "batch_norm_gather_stats_with_counts",
 )
 _UNSEEN_NAMESPACES = ("profiler", "streams")
@@ -125,6 +127,7 @@ class Traits(NamedTuple):
     may_write: bool
     allocates: bool
     """Whether its schema has a result in new memory."""
+    has_workspaces: bool
     shape_only: frozenset[str]
     """The arguments whose elements make no difference to it."""
 
@@ -147,6 +150,7 @@ def traits_of(op: Any) -> Traits | None:
         torch.Tag.inplace_view in op.tags,
         name in _BATCH_NORMS or bool(_declared_writes(op)),
         any(each.alias_info is None for each in schema.returns),
+        has_workspaces(name),
         frozenset([*outs, *["self"] * ignores_self]),
     )
 
@@ -184,7 +188,8 @@ def called(op: Any, arguments: dict[str, Any], function: Any = None) -> Any:
 def written_arguments(op: Any, arguments: dict[str, Any]) -> list[str]:
     """The names of the arguments whose elements the op overwrites."""
     if op_name(op) in _BATCH_NORMS:  # Their schemas do not own up to it.
-        return ["running_mean", "running_var"] if arguments.get("training", True) else []
+        statistics = ["running_mean", "running_var"] if arguments.get("training", True) else []
+        return [*statistics, *_declared_writes(op)]
     return _declared_writes(op)
 
 

@@ -156,7 +156,11 @@ class Tracer(Observer):
         elif name.startswith(ALLOCATORS):
             self._note_allocation(event, made)
         elif made:
-            measured = {ref: (each, flow.backlog.measure(each)) for ref, each in made.items()}
+            measure = flow.backlog.measure
+            measured = {
+                ref: (each, _unmeasured(ref) if at and traits.has_workspaces else measure(each))
+                for at, (ref, each) in enumerate(made.items())
+            }
             if operands is None:
                 operands = self._operands(event, traits, given)
                 if self._needs_confirming(event, given, [stats for _, stats in measured.values()]):
@@ -383,6 +387,11 @@ def is_readable(tensor: Any) -> bool:
     if wraps or torch.nn.parameter.is_lazy(tensor) or compat.is_transformed(tensor):
         return False
     return not tensor.is_meta
+
+
+def _unmeasured(ref: Ref) -> Stats:
+    """For a workspace, in which a NaN or an Inf is no fault."""
+    return Stats(ref.layout.size, 0, 0, 0, 0, None, None, None)
 
 
 def _parts(event: Event) -> Iterator[tuple[Event, list[Ref]]]:
