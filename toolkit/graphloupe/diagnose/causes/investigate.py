@@ -139,10 +139,11 @@ def _birth(case: Case, clue: Clue, rebirths: int = 0) -> None:
 def _shut(case: Case, clue: Clue) -> None:
     """A birth inside an op that only its framework can run."""
     op = case.evidence.whole(clue.node)
-    if op.args and not probe(case, clue):
-        case.notes.append(f"The evidence ends here: graphloupe cannot see inside {op.label}.")
+    # What mends a whole program, when it is changed, says nothing of what went wrong in it.
+    if op.args and (naming.op_name(op) == "shard_map" or not probe(case, clue)):
+        case.notes.append(f"The evidence ends here: graphloupe cannot see inside {op.operation}.")
     if case.trouble is None:
-        case.what = f"{op.label}, which its own framework runs, gave it from finite operands"
+        case.what = f"{op.operation}, which its own framework runs, gave it from finite operands"
 
 
 def _empty_selection(evidence: Evidence, mean: Node) -> list[str]:
@@ -159,7 +160,8 @@ def _bad_input(case: Case, clue: Clue) -> None:
     element, value = case.element_name(clue), naming.figure(case.evidence, clue.element)
     case.blame(clue, Cause.BAD_INPUT, f"{value} came in")
     if clue.node.op == "input":
-        case.what = f"the argument {element} was already {value}"
+        subject = element if element.startswith("the ") else f"the argument {element}"
+        case.what = f"{subject} was already {value}"
     else:
         case.what = f"{element} was already {value} before the call"
     case.say(clue, f"{element} came in as {value}.", _extent(case, clue).strip())

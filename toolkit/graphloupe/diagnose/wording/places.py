@@ -12,7 +12,9 @@ from graphloupe.diagnose.search.evidence import Element, Evidence, spread
 from graphloupe.record.graph import Node, topological
 from graphloupe.record.values import Value
 
-_NO_MODULE = re.compile(r"_orig_mod|_\w+_wrapped_module|while|scan|cond|solve|(steps?|branch) \d.*")
+_NO_MODULE = re.compile(
+    r"_orig_mod|_\w+_wrapped_module|while|scan|cond|solve|shard_map|(steps?|branch) \d.*"
+)
 _PARAMETRIZATION = re.compile(r"(^|/)parametrizations/\w+(/\d+)?$")
 _NOT_DATA = re.compile(r"param|state|weight|variable|model|key|rng")
 _NEAR = 12
@@ -25,6 +27,10 @@ def module_path(node: Node) -> str:
     parts = [part for part in scope.split("/") if not _NO_MODULE.fullmatch(part)]
     if parts[1:] and node.source and node.source.via == f"{parts[0]}.step":
         return f"{parts[0]}'s update of {'.'.join(parts[1:])}"
+    for at, part in reversed(list(enumerate(parts))):
+        if part.count(".") == 1:  # Linen names a module's other methods, as in "encoder.embed".
+            owner, neighbours = part.partition(".")[0], parts[max(at - 1, 0) : at + 2]
+            parts[at : at + 1] = [] if owner in neighbours else [owner]
     path = ".".join(parts)
     return f"layer {path}" if path[:1].isdigit() else path
 
@@ -54,7 +60,8 @@ def sample_of(evidence: Evidence, origin: Element, others: Sequence[Element]) ->
     sizes = {node.shape[0] for node in data if len(node.shape) > 1}
     if len(sizes) != 1 or not any(node.scope for node in graph) or (batch := sizes.pop()) < 2:
         return None
-    if evidence.node(origin).phase == "update":
+    # Under `pmap` and `shard_map`, the first axis is that of the devices.
+    if evidence.node(origin).phase == "update" or "shard_map" in evidence.node(origin).scope:
         return None
     is_square = any(batch in node.shape[1:] for node in data)
     for element in [origin, *others[:_NEAR]]:

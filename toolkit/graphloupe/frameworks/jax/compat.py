@@ -182,12 +182,16 @@ def last_uses(jaxpr: Any) -> list[list[Any]]:
 
 def bind(equation: Any, *operands: Any) -> list[Any]:
     """Apply an equation's primitive to other operands, and list its results."""
-    primitive = equation.primitive
-    params = primitive.get_bind_params(equation.params)
+    with equation.ctx.manager:
+        return bind_here(equation.primitive, equation.params, operands)
+
+
+def bind_here(primitive: Any, params: Any, operands: Sequence[Any]) -> list[Any]:
+    """As `bind`, under the mesh that is now in force."""
+    params = primitive.get_bind_params(params)
     # Older releases give a pair, whose first part goes before the operands.
     functions, params = params if isinstance(params, tuple) else ((), params)
-    with equation.ctx.manager:
-        results = primitive.bind(*functions, *operands, **params)
+    results = primitive.bind(*functions, *operands, **params)
     return list(results) if primitive.multiple_results else [results]
 
 
@@ -212,6 +216,13 @@ def on_its_own_lines() -> Iterator[None]:
         yield
     finally:
         holder.context = before
+
+
+def at_the_site_of(equation: Any) -> Any:
+    """A context in which what is traced has an equation's lines and scopes."""
+    info = equation.source_info
+    names = source_info_util.current_name_stack() + info.name_stack
+    return source_info_util.user_context(info.traceback, name_stack=names)
 
 
 def names_of(equation: Any) -> list[tuple[str, bool]]:

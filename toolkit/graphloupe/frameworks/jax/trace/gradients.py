@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
 
-from graphloupe.frameworks.jax.compat import traced_together
-from graphloupe.frameworks.jax.trace.sites import numpy_name
+from graphloupe.frameworks.jax.compat import frames_of, traced_together
+from graphloupe.frameworks.jax.trace.sites import numpy_name, users_line
 from graphloupe.frameworks.jax.trace.steps import Step, Variable
 from graphloupe.ir.provenance import Origin
 from graphloupe.record.graph import Phase
@@ -28,6 +29,7 @@ _MOVES = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "tra
 
 def origins(steps: Sequence[Step], outputs: Sequence[Variable]) -> dict[Step, Origin]:
     """Each step's origin, in order. A derivative's `gradient_of` is the forward `Variable`."""
+    _place_hoisted(steps)
     linker = _Linker(steps, outputs)
     after_backward: set[Step] = set()
     found = {}
@@ -42,6 +44,19 @@ def origins(steps: Sequence[Step], outputs: Sequence[Variable]) -> dict[Step, Or
             phase = "update"
         found[step] = Origin(site.source, site.scope, phase, forward and forward.results[0])
     return found
+
+
+def _place_hoisted(steps: Sequence[Step]) -> None:
+    """Give its reader's line to a step that has none, as JAX took it out of a library's loop."""
+    lines: dict[Variable, Source] = {}
+    for step in reversed(steps):
+        source = step.site.source
+        if not (source and source.span):
+            is_hoisted = step.results and step.results[0] in lines
+            if not is_hoisted or (step.equation and users_line(frames_of(step.equation))):
+                continue
+            step.site = replace(step.site, source=(source := lines[step.results[0]]))
+        lines.update(dict.fromkeys(step.operands, source))
 
 
 def _operands(step: Step) -> list[Variable]:

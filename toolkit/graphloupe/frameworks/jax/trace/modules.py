@@ -15,7 +15,7 @@ from graphloupe.frameworks.jax.trace.sites import Frame
 from graphloupe.frameworks.jax.trace.steps import Step, Variable
 from graphloupe.ir.provenance import Origin
 
-_CONTROL = re.compile(r"\b(?:scan|while|cond|solve)\b(?:/(?:step|branch) \d+)?")
+_CONTROL = re.compile(r"\b(?:scan|while|cond|solve|shard_map)\b(?:/(?:step|branch) \d+)?")
 
 
 Path = tuple[str, ...]

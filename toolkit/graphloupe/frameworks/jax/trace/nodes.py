@@ -106,8 +106,11 @@ class Nodes:
         dtype, shape = carried_type(variable.aval)
         # An Inf may be a mask's, but an array with a NaN in it is data that came in bad.
         if shape and (np.prod(shape) > LARGEST_CONSTANT or value_of(value).stats().nan):
-            name = self._name_of(value) or "a captured array"
-            self._add(variable, "shared", (), {}, origin, name)
+            name = self._name_of(value)
+            if name is None and self._traced.state.fetches and isinstance(value, np.ndarray):
+                self._add(variable, "input", (), {}, Origin(), "the fetched batch")
+            else:
+                self._add(variable, "shared", (), {}, origin, name or "a captured array")
             return
         array = to_host(value).astype(dtype)
         attrs: dict[str, Any] = {"value": array}

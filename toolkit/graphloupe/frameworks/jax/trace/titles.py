@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import linecache
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
 
@@ -15,7 +15,7 @@ _LONGEST = 32
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def returned_names(step: Callable[..., Any]) -> dict[str, str]:
+def returned_names(step: Any, depth: int = 2) -> dict[str, str]:
     """The code at each place of the step's result: {"[1]": "loss"} for `return …, loss`."""
     # Any other wrapper, such as `value_and_grad`, returns something else than what it wraps.
     while "jit" in type(step).__name__.lower() and hasattr(step, "__wrapped__"):
@@ -23,7 +23,11 @@ def returned_names(step: Callable[..., Any]) -> dict[str, str]:
     code = getattr(step, "__code__", None)
     if not isinstance(code, CodeType) or library_of(code.co_filename) is not None:
         return {}
-    first, *others = [dict(_names_in(value, "")) for value in _returns(code)] or [{}]
+    values = list(_returns(code))
+    match values:
+        case [ast.Call(ast.Name(name))] if depth and name in code.co_names:
+            return returned_names(step.__globals__.get(name), depth - 1)
+    first, *others = [dict(_names_in(value, "")) for value in values] or [{}]
     return {at: name for at, name in first.items() if all(o.get(at) == name for o in others)}
 
 
