@@ -95,6 +95,7 @@ SEEN = {
     "iterator": (iter, lambda source: next(source)),
     "generator": (noisy, lambda source: next(source)),
     "loader": (lambda d: iter(torch.utils.data.DataLoader(d, None)), lambda source: next(source)),
+    "deque": (collections.deque, lambda source: source.popleft()),
     "queue": (a_queue, lambda source: source.get()),
     "environment": (an_environment, lambda source: map(torch.from_numpy, source.step(0))),
 }
@@ -111,7 +112,8 @@ def test_a_fetch_is_answered_again_and_no_batch_is_lost(kind):
 
     error = failure(step)
     assert_blames_the_division(error)
-    assert "sample 2" in error.diagnosis.headline and "row 2 of x" in str(error)
+    assert "sample 2" in error.diagnosis.headline and "row 2 of" in str(error)
+    assert kind == "deque" or "row 2 of x" in str(error)
     assert not error.diagnosis.notes
     assert len(list(fetch(source))[1]) == len(data[BAD_CALL][1])
     assert torch.equal(list(fetch(source))[1][1:], data[BAD_CALL + 1][1][1:])
@@ -201,10 +203,10 @@ def by_an_outside_counter(data, _folder):
 
 
 def from_a_buffer_that_is_used_again(data, _folder):
-    buffer, source = np.zeros((6, 4), np.float32), collections.deque(data)
+    buffer, source = np.zeros((6, 4), np.float32), iter(data).__next__
 
     def fetch():
-        rows = torch.cat(source.popleft(), 1).numpy()
+        rows = torch.cat(source(), 1).numpy()
         buffer[: len(rows)] = rows
         return torch.from_numpy(buffer[: len(rows)]).split(3, 1)
 
@@ -216,7 +218,7 @@ UNSEEN = [
     in_a_loop,
     by_an_outside_counter,
     from_a_buffer_that_is_used_again,
-    lambda data, _folder: (collections.deque(data).popleft, None),
+    lambda data, _folder: (iter(data).__next__, None),
 ]
 
 
@@ -258,10 +260,10 @@ def test_a_replay_buffer_beside_an_argument():
 
 
 def test_a_number_from_outside_is_fed_in_again():
-    layer, rewards = nn.Linear(2, 1), collections.deque([1.0, 0.0, *range(1, 30)])
+    layer, rewards = nn.Linear(2, 1), iter([1.0, 0.0, *range(1, 30)]).__next__
 
     def step():
-        reward = rewards.popleft()
+        reward = rewards()
         return layer(torch.tensor([1.0, 2.0])).sum() / reward
 
     diagnosis = failure(step, call=2).diagnosis
@@ -270,10 +272,10 @@ def test_a_number_from_outside_is_fed_in_again():
 
 def test_a_second_run_that_goes_another_way_on_other_data_is_refused():
     layer = nn.Linear(2, 1)
-    episodes = collections.deque([[[1.0, 1.0], [-1.0, 1.0]], [[math.nan, 2.0]]])
+    episodes = iter([[[1.0, 1.0], [-1.0, 1.0]], [[math.nan, 2.0]]]).__next__
 
     def step():
-        return sum(layer(torch.tensor(row).log()) for row in episodes.popleft())
+        return sum(layer(torch.tensor(row).log()) for row in episodes())
 
     error = failure(step, call=1)
     assert error.diagnosis is None and "went another way" in str(error)
@@ -323,3 +325,36 @@ def test_an_array_from_numpy_is_data_with_the_users_name_and_no_literal():
     error = failure(step, np.float32([[1, 1], [1, 1], [0, 0]]), call=1)
     assert "row 2 of rows is all 0" in error.diagnosis.headline
     assert any(fix.verified for fix in error.diagnosis.fixes)
+
+
+def test_the_last_batch_in_a_deque():
+    source, trainer = collections.deque(batches(BAD_CALL)), Trainer()
+    assert_blames_the_division(failure(lambda: trainer.train(*source.popleft())))
+    assert not source
+
+
+def test_data_that_a_module_fetches_unseen_is_not_passed_off():
+    class Fetching(nn.Module):
+        fetch = iter([-torch.ones(2), *(torch.tensor([math.nan, n]) for n in range(9))]).__next__
+
+        def forward(self):
+            return self.fetch().log()
+
+    error = failure(Fetching(), call=1)
+    assert error.diagnosis is None and "each run takes in other data" in str(error)
+
+
+@pytest.mark.parametrize("compiled", ["module", "function"])
+def test_under_torch_compile_another_batchs_failure_is_not_passed_off(compiled):
+    trainer, fetch, graphs = Trainer(), iter(batches()).__next__, []
+    model = trainer.model
+    target = model if compiled == "module" else lambda x: model(x)
+    note = graphs.append
+    trainer.model = torch.compile(target, backend=lambda graph, _: note(1) or graph, dynamic=True)
+    trainer.model.parameters = model.parameters
+    error = failure(lambda: trainer.train(*fetch()))
+    if compiled == "module":
+        assert_blames_the_division(error)
+    else:
+        assert error.diagnosis is None and "each run takes in other data" in str(error)
+    assert len(graphs) == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,9 @@ import torch
 from graphloupe.frameworks.common.reachable import MOST_OBJECTS, PLAIN, Found, Reachable, items_of
 from graphloupe.frameworks.torch import compat
 
+LONGEST_CONTAINER = 10_000
+"""A longer list or deque is not put back."""
+_NEXT_IN_A_QUEUE = 4
 _MODULE_MACHINERY = frozenset(vars(torch.nn.Module()))
 _OPTIMIZER_MACHINERY = ("state", "param_groups", "defaults")
 
@@ -27,6 +31,7 @@ class Reach(Reachable):
         self.schedulers: list[Any] = []
         self.scalers: list[Any] = []
         self.generators: list[Any] = []
+        self.queues: list[deque[Any]] = []
         self.others: list[Any] = []
         """All that is none of PyTorch's."""
         super().__init__(function, arguments)
@@ -56,6 +61,9 @@ class Reach(Reachable):
             self.scalers.append(thing)
         elif issubclass(kind, torch.Generator):
             self.generators.append(thing)
+        elif kind is deque and len(thing) <= LONGEST_CONTAINER:
+            self.queues.append(thing)
+            return items_of(name, thing.copy(), _NEXT_IN_A_QUEUE)
         else:
             self.others.append(thing)
             return super().visit(name, thing)

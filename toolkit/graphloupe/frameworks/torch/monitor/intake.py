@@ -33,6 +33,7 @@ from graphloupe.frameworks.torch.monitor.fetching import TorchFetches
 from graphloupe.frameworks.torch.monitor.interception import Arguments, now
 from graphloupe.frameworks.torch.monitor.lineage import MOVES, RandomState, is_machinery
 from graphloupe.frameworks.torch.monitor.snapshot import Snapshot
+from graphloupe.frameworks.torch.reach import Reach
 from graphloupe.frameworks.torch.trace.observer import plainly
 from graphloupe.frameworks.torch.trace.values import is_finite
 from graphloupe.record.errors import UnavailableError
@@ -40,6 +41,7 @@ from graphloupe.record.notation import listed
 
 _MOST_BYTES = 256 << 20
 _MOST_ENTRIES = 20_000
+_NO_NAME = "data"
 _NUMBERS = (int, float, np.number)
 _IMPORTERS = frozenset(("tensor", "as_tensor", "asarray", "new_tensor"))
 _CARRIERS = MOVES | {"float", "double", "half", "bfloat16", "long", "select", "narrow"}
@@ -62,15 +64,14 @@ class Intake:
     """
 
     def __init__(self, start: Snapshot, *, thorough: bool) -> None:
-        compiled = list(filter(compat.is_from_compiler, start.reach.others)) if thorough else []
-        self._needs_all = thorough
+        self.was_cut_short = thorough and _reaches_compiled_function(start.reach)
+        """Whether it should have been thorough, and could not be."""
         self.start = start
         self.entries: dict[_Place, Any] = {}
         self.originals: dict[_Place, tuple[Callable[[], Any], Any]] = {}
         """Each tensor that was copied, held weakly, with its `_stamp` at that time."""
         self.copied_bytes = 0
-        self.thorough = thorough and not compiled
-        """A compiled function hides the ops that read its data."""
+        self.thorough = thorough and not self.was_cut_short
         self.trained = False
         """Whether any op or module was seen to make a result that needs gradients."""
         self.fed: set[_Place] = set()
@@ -107,25 +108,23 @@ class Intake:
             yield
         run.finish()
 
+    def give_up(self) -> None:
+        self.was_cut_short, self.thorough = self.was_cut_short or self.thorough, False
+
     def fetching_again(self) -> AbstractContextManager[None]:
         """Surround a run that is meant to compute other values. Only its fetches are answered."""
         return self._fetches.later_run(lambda _tensor: None)
 
     def remarks(self) -> Sequence[str]:
         """What a diagnosis should say of the data that had to be fed in."""
-        if self._needs_all and not self.thorough and not self._fetches:
-            return [
-                "This is the diagnosis of a second run. Whether that had the failing call's data "
-                "could not be checked, so pass the batch as an argument if the step fetches one."
-            ]
         if not self.fed:
             return []
-        places = (place for place in self.entries if place in self.fed)
-        names = [self.names.get(place, "numbers") for place in places]
+        names = [self.names.get(place, _NO_NAME) for place in self.entries if place in self.fed]
+        known = dict.fromkeys(name.partition(" ")[0] for name in names)
+        given = listed([name for name in known if name != _NO_NAME] or ["data"], 4)
         return [
-            f"Run again, the step took in other data, so it was given this call's "
-            f"{listed(list(dict.fromkeys(names)), 4)}. The evidence ends there: how that data was "
-            "made is not known."
+            f"Run again, the step took in other data, so it was given this call's {given}. The "
+            "evidence ends there: how that data was made is not known."
         ]
 
 
@@ -157,7 +156,7 @@ class _Run:
         outer = now.observer
         self._know(self._arguments)
         if isinstance(outer, _Run) or now.in_unit or now.in_backward or now.suspended:
-            self._intake.thorough = False
+            self._intake.give_up()
             yield
             return
         try:
@@ -224,7 +223,7 @@ class _Run:
         return
 
     def fault(self, error: Exception) -> None:
-        self._intake.thorough = False
+        self._intake.give_up()
 
     def _know(self, result: Any) -> None:
         for each in [result] if isinstance(result, torch.Tensor) else nests.leaves(result).values():
@@ -273,7 +272,7 @@ class _Keeping(_Run):
         if isinstance(value, torch.Tensor) and id(value) not in intake.start.copies.kept:
             intake.copied_bytes += value.nbytes
         if intake.copied_bytes > _MOST_BYTES or len(intake.entries) > _MOST_ENTRIES:
-            intake.thorough = False
+            intake.give_up()
             intake.entries.clear()
         if not intake.thorough:
             return value
@@ -380,7 +379,7 @@ class _Feeding(_Run):
         return True
 
     def _add_argument(self, key: Hashable, name: str, tensor: Any) -> None:
-        names, name = self._intake.names, name or "batch"
+        names, name = self._intake.names, name or _NO_NAME
         if key not in names:
             numbered = itertools.chain([name], (f"{name} {count}" for count in itertools.count(2)))
             taken = {*names.values(), *self._arguments}
@@ -401,6 +400,12 @@ class _Feeding(_Run):
                 f"line {place.line}.",
                 "Pass the batch as an argument, or use gl.monitor.",
             )
+
+
+def _reaches_compiled_function(reach: Reach) -> bool:
+    """It hides the ops that read its data. What a compiled module is given can be seen."""
+    forwards = {id(vars(module).get("forward")) for module in reach.all_modules}
+    return any(compat.is_from_compiler(each) and id(each) not in forwards for each in reach.others)
 
 
 def _stamp(tensor: Any) -> tuple[int, int]:

@@ -14,12 +14,10 @@ from graphloupe.frameworks.torch import compat
 from graphloupe.frameworks.torch.arrays import is_plain
 from graphloupe.frameworks.torch.monitor.copies import Copies
 from graphloupe.frameworks.torch.monitor.peaks import not_finite
-from graphloupe.frameworks.torch.reach import Reach, tensors_in
+from graphloupe.frameworks.torch.reach import LONGEST_CONTAINER, Reach, tensors_in
 from graphloupe.frameworks.torch.trace.ambient import Ambient
 from graphloupe.frameworks.torch.trace.naming import parameters_of
 from graphloupe.monitor.host_state import HostState
-
-_LONGEST_CONTAINER = 10_000
 
 
 def training_state(reach: Reach) -> list[Any]:
@@ -63,8 +61,9 @@ class Snapshot:
         )
         self.gradients = [(t, _kept(t.grad)) for t in self.state if t.requires_grad and t.is_leaf]
         self._tables = Variables(_tables(reach))
-        containers = [each for each in reach.containers if len(each) <= _LONGEST_CONTAINER]
+        containers = [each for each in reach.containers if len(each) <= LONGEST_CONTAINER]
         self.variables = Variables(containers, map(Slot.again, reach.variables))
+        self._queues = [(each, each.copy()) for each in reach.queues]
         self._host = HostState(reach.arrays, reach.host_generators, self.copies.shapes)
         self._generators = [(each, each.get_state()) for each in _generators(reach)]
 
@@ -72,6 +71,7 @@ class Snapshot:
         """Take back all that a witnessed run has done, to the user's counters and lists too."""
         self._restore_pytorch(witness)
         self.variables.restore(witness)
+        self._restore_queues(witness)
         self._host.restore()
 
     def rewind(self, witness: Witness, present: Snapshot) -> None:
@@ -81,6 +81,7 @@ class Snapshot:
             witness.claim(slot)
         lists = [(each, each[:]) for each in self.variables.containers if isinstance(each, list)]
         self.variables.restore(self.authorship)
+        self._restore_queues(self.authorship)
         for container, before in lists if self.authorship.alone else ():
             if len(container) != len(before):
                 witness.claim_items(container, before)
@@ -104,6 +105,12 @@ class Snapshot:
                 slot.put_back()
         for generator, state in self._generators:
             generator.set_state(state)
+
+    def _restore_queues(self, authorship: Authorship) -> None:
+        """A deque that another thread may be using is left alone."""
+        for queue, items in self._queues if authorship.alone else ():
+            queue.clear()
+            queue.extend(items)
 
     def rebound(self) -> Iterator[tuple[Slot, Any]]:
         """The tensors that the call has put in the user's variables, each with its slot."""

@@ -28,7 +28,7 @@ from graphloupe.frameworks.torch.trace.limits import (
     examining,
     memory_errors,
 )
-from graphloupe.frameworks.torch.trace.nodes import Nodes
+from graphloupe.frameworks.torch.trace.nodes import Nodes, is_from_numpy
 from graphloupe.frameworks.torch.trace.observer import eagerly, plainly
 from graphloupe.frameworks.torch.trace.opening import Opener
 from graphloupe.frameworks.torch.trace.plain_run import PlainRun
@@ -197,6 +197,37 @@ class TorchTrace(Diagnosable):
         return [
             f"But {_in_module(reader.label, reader)} reads memory that nothing has written, from "
             f"{source.label}{where}. With NaN in that memory, the call fails."
+        ]
+
+    def reads_strangers(self, *, in_modules: bool) -> bool:
+        """Whether the call read data that was neither an argument nor found beforehand."""
+        given = set(map(id, self._arguments.values()))
+        return any(
+            isinstance(leaf := made.recipe, Outside)
+            and not (leaf.copy_is_lent or id(leaf.tensor) in given or leaf.tensor.requires_grad)
+            and (not leaf.literal or is_from_numpy(made))
+            and made.event is not None
+            and made.event.site.phase == "forward"
+            and (made.event.site.module is not None or not in_modules)
+            for made in self._values
+        )
+
+    def takes_the_same_data(self) -> bool:
+        """Whether one more run finds the same statistics in all that it reads from outside."""
+        try:
+            with examining():
+                again = self._again(self.function, nullcontext, "Tracing")
+        except UnavailableError:
+            raise
+        except Exception:  # Its source may have run dry.
+            return False
+        return self.outside_stats() == again.outside_stats()
+
+    def outside_stats(self) -> list[Stats]:
+        """Those of each tensor from outside, in the order in which ops first read them."""
+        read = {arg: None for made in self._values for arg in made.args}
+        return [
+            self._values[id].stats for id in read if isinstance(self._values[id].recipe, Outside)
         ]
 
     def give_back_copies(self) -> None:

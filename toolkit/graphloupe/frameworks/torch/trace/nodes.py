@@ -84,7 +84,7 @@ class Nodes:
             scope = node.scope if place.optimizer is not None else place.scope
             phase = node.phase if scope == node.scope else "forward"
             return replace(node, name=place.name, scope=scope, phase=phase)
-        if _is_from_numpy(made) and node.source is not None:
+        if is_from_numpy(made) and node.source is not None:
             name = node.source.target or node.source.expression
             return replace(node, op="input", name=name)
         if (constant := _constant(made)) is not None:
@@ -159,7 +159,7 @@ class Nodes:
         return name or next(gradients, f"output {path[1:-1]}" if path else "the output")
 
 
-def _is_from_numpy(made: Made) -> bool:
+def is_from_numpy(made: Made) -> bool:
     """Whether the call took this array over from NumPy, so that it is data and no literal."""
     if not (isinstance(made.recipe, Outside) and made.recipe.literal and made.ref.shape):
         return False

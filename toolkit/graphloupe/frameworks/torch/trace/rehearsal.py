@@ -92,9 +92,23 @@ class Rehearsal:
         trace.remarks = stage.intake.remarks()
         self.unreached = trace.footprint.changed_outside(storages, set(start.copies.kept))
         self.saw_all = not trace.cut_short
+        if options.get("call") is not None and self.saw_all:
+            self._require_same_data(trace)
         self._is_compiled = compat.has_compiled() and stage.met_compiled
         earlier = self._history.select(trace.result_keys)
         return Traced(trace, earlier, doubts=self._doubts, recorded=self._recorded)
+
+    def _require_same_data(self, trace: TorchTrace) -> None:
+        """A failure on data that was not kept counts only if yet another run has that data too."""
+        intake, stats = self._stage.intake, trace.stats()
+        if all(stats[id].finite for id in trace.graph.results):
+            return
+        is_unchecked = intake.was_cut_short or trace.reads_strangers(in_modules=intake.thorough)
+        if is_unchecked and not trace.takes_the_same_data():
+            raise UnavailableError(
+                "each run takes in other data, and the failing call's could not be kept.",
+                "Pass the batch as an argument, or fetch it with next().",
+            )
 
     def _doubts(self) -> list[str]:
         """Why a call that had failed may be finite when it is traced."""
