@@ -112,8 +112,8 @@ def test_a_fetch_is_answered_again_and_no_batch_is_lost(kind):
 
     error = failure(step)
     assert_blames_the_division(error)
-    assert "sample 2" in error.diagnosis.headline and "row 2 of" in str(error)
-    assert kind == "deque" or "row 2 of x" in str(error)
+    name = "source[0][0]" if kind == "deque" else "x"
+    assert f"row 2 of {name} is all 0" in error.diagnosis.headline
     assert not error.diagnosis.notes
     assert len(list(fetch(source))[1]) == len(data[BAD_CALL][1])
     assert torch.equal(list(fetch(source))[1][1:], data[BAD_CALL + 1][1][1:])

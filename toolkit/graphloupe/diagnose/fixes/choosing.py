@@ -79,6 +79,7 @@ class _Search:
         self._advice: list[Fix] = []
         self._untried: list[Fix] = []
         self._harmful: list[Verdict] = []
+        self._refusal = ""
 
     def fixes(self) -> list[Fix]:
         case = self._case
@@ -98,7 +99,9 @@ class _Search:
             case.notes.append(f"Not recommended, as {verdict.harm}: {verdict.fix.text}")
         if verified:
             return [*verified, *self._advice]
-        if self._failed and not (self._partial or self._advice or self._harmful):
+        if self._refusal and not self._untried:
+            case.notes.append(f"A fix could not be tried: {self._refusal}")
+        elif self._failed and not (self._partial or self._advice or self._harmful):
             tried = counted(len(self._tried), "edit")
             case.notes.append(f"No fix is offered: {tried} tried, and none worked.")
         return [*self._advice, *self._partial][:_MOST_FIXES]
@@ -138,7 +141,8 @@ class _Search:
         self._tried.append(proposal)
         verdict = self._trials.attempt(proposal)
         if verdict is None and self._trials.refusal:
-            outcome = f"It could not be tried: {self._trials.refusal}"
+            self._refusal = self._trials.refusal
+            outcome = f"It could not be tried: {self._refusal}"
             if not proposal.moves_data:  # Only a trial shows whether that rewards the data.
                 self._untried.append(proposal.fix(False, outcome))
         elif verdict is None:
