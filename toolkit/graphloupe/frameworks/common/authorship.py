@@ -24,6 +24,7 @@ _BYSTANDERS = frozenset(
     {"graphloupe", "ipykernel", "IPython", "debugpy", "pydevd", "_pydevd_bundle", "tqdm", "torch"}
 )
 """The packages whose threads leave the user's variables alone."""
+_FEEDS_WORKERS = "multiprocessing.queues"
 _IMPLICIT = ("__call__", "forward")
 _MUTATORS = frozenset(
     {"append", "extend", "insert", "pop", "remove", "clear", "update", "setdefault", "popitem"}
@@ -178,8 +179,9 @@ def _company() -> dict[Any, Any]:
     found, this = {}, threading.current_thread()
     for thread in threading.enumerate():
         target = vars(thread).get("_target") or type(thread).run
-        package = str(getattr(target, "__module__", "")).partition(".")[0]
-        if thread is not this and package not in _BYSTANDERS:
+        module = str(getattr(target, "__module__", ""))
+        is_bystander = module.partition(".")[0] in _BYSTANDERS or module == _FEEDS_WORKERS
+        if thread is not this and not is_bystander:
             found[thread.ident] = target
     return found
 

@@ -27,13 +27,13 @@ class Stopped(BaseException):
 
 
 class Limits:
-    """Those of one run, whose clock starts now."""
+    """Those of one run, whose clock starts now. It ends `by` a time, if that comes sooner."""
 
-    def __init__(self, seconds: float | None) -> None:
+    def __init__(self, seconds: float | None, by: float = math.inf) -> None:
         self.seconds = math.inf if seconds is None else seconds
         self.reason = ""
         """Why the run ended early, if it did."""
-        self._deadline = time.monotonic() + self.seconds
+        self._deadline = min(time.monotonic() + self.seconds, by)
         self._report_due = 0.0
         self._ops = 0
 

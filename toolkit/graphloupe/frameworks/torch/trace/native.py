@@ -92,7 +92,7 @@ def trace_call(
     lent = {Ref(tensor).key: values for tensor, values in copies if is_plain(tensor)}
     with examining(), memory_errors(), progress.showing(name, "Tracing"):
         for room in (budget, 0):  # With too little memory to reach a fault, it keeps no copies.
-            run = TracedRun(reach, arguments, lent, room, seconds)
+            run = TracedRun(reach, arguments, lent, room, Limits(seconds))
             with staged():
                 run.trace(function)
             if run.limits.reason != NO_MEMORY or run.results.outputs or room == 0:
@@ -246,7 +246,7 @@ class TorchTrace(Diagnosable):
             return self._again(partial(trial.run, self.function), trial.converted, _TRYING)
 
         trial = Trial(changes, self.modules, self._reach, self._arguments)
-        run = PlainRun(self._lent.keys() | self.footprint.written, self._time_left())
+        run = PlainRun(self._lent.keys() | self.footprint.written, self._limits())
         paths = {module: path for path, module in self.modules}
         with self._once_more(trial.converted, _TRYING, run.limits):
             function = partial(trial.run, self.function)
@@ -260,14 +260,14 @@ class TorchTrace(Diagnosable):
         self, function: Callable[[], Any], setting: Staging, work: str, poisoned: bool = False
     ) -> TorchTrace:
         """The trace of another whole run."""
-        run = TracedRun(self._reach, self._arguments, self._lent, self.budget, self._time_left())
+        run = TracedRun(self._reach, self._arguments, self._lent, self.budget, self._limits())
         run.tracer.poisons = poisoned
         with self._once_more(setting, work, run.limits):
             run.trace(function)
         return TorchTrace(run, self.function, self._staged, self.recording.name, None, self.budget)
 
-    def _time_left(self) -> float:
-        return min(self._seconds, self._deadline - time.monotonic())
+    def _limits(self) -> Limits:
+        return Limits(self._seconds, self._deadline)
 
     @contextmanager
     def _once_more(self, setting: Staging, work: str, limits: Limits) -> Iterator[None]:
@@ -282,7 +282,6 @@ class TorchTrace(Diagnosable):
         except MemoryError:
             limits.reason = NO_MEMORY
         if limits.reason:
-            self._pulse()  # It knows how long the whole diagnosis was given.
             raise UnavailableError(f"{limits.reason}.")
 
     def event(self, node: int) -> Event | None:

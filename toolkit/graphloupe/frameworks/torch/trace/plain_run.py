@@ -28,9 +28,9 @@ from graphloupe.frameworks.torch.trace.undoing import Bindings, store
 class PlainRun(Observer):
     """The caller puts back the tensors in `covered`. Any other that is written to is copied."""
 
-    def __init__(self, covered: Collection[Key], seconds: float) -> None:
+    def __init__(self, covered: Collection[Key], limits: Limits) -> None:
         super().__init__(set())
-        self.limits = Limits(seconds)
+        self.limits = limits
         self._covered = covered
         self._written: dict[Key, tuple[Ref, Any, Any]] = {}
         """Each tensor from outside that has been written to, with a copy if it needs one."""

@@ -35,11 +35,11 @@ class TracedRun:
         arguments: dict[str, Any],
         lent: dict[Any, Any],
         budget: int | None,
-        seconds: float | None,
+        limits: Limits,
     ) -> None:
         self.flow = flow = Dataflow(lent, MEMORY_BUDGET if budget is None else budget)
         self.reach, self.arguments, self.lent = reach, arguments, lent
-        self.limits = Limits(seconds)
+        self.limits = limits
         self.tracer = Tracer(flow, self._pulse)
 
     @property
