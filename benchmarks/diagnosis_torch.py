@@ -179,7 +179,7 @@ def measure(
         faulty.keep.zero_()
     meter.reset()
     if profile:
-        (profiler := cProfile.Profile(time.process_time)).enable()
+        (profiler := cProfile.Profile()).enable()
     try:
         gl.watch(step)(batch)
     except gl.NonFiniteError as error:
