@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from types import CodeType
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import jax
 import jaxlib
 import numpy as np
-from jax._src import config, source_info_util
+from jax._src import config, mesh, source_info_util
 from jax._src.interpreters import partial_eval
 from jax.extend import backend, core, mlir
 from jax.extend.core.primitives import jit_p
@@ -193,6 +194,31 @@ def bind_here(primitive: Any, params: Any, operands: Sequence[Any]) -> list[Any]
     functions, params = params if isinstance(params, tuple) else ((), params)
     results = primitive.bind(*functions, *operands, **params)
     return list(results) if primitive.multiple_results else [results]
+
+
+def manual_axes(params: Mapping[str, Any]) -> frozenset[str]:
+    """The axes of the mesh that a `shard_map` with these parameters maps over."""
+    return frozenset(
+        params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"]
+    )
+
+
+EMPTY_MESHES = mesh.empty_concrete_mesh, mesh.EMPTY_ENV
+
+
+def meshes_in_force() -> tuple[Any, Any]:
+    """The mesh of `jax.set_mesh`, and what `with mesh` has set."""
+    return mesh.get_concrete_mesh(), mesh.thread_resources.env
+
+
+@contextmanager
+def legacy_mesh(environment: Any) -> Iterator[None]:
+    """Put back in force what `with mesh` had set. The user has had JAX's warning against it."""
+    with ExitStack() as stack:
+        if not environment.physical_mesh.empty:
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                stack.enter_context(environment.physical_mesh)
+        yield
 
 
 def frames_of(equation: Any) -> list[tuple[CodeType, int]]:

@@ -20,11 +20,13 @@ import jax
 from graphloupe.diagnose.snapshot import Diagnosable
 from graphloupe.frameworks.jax import compat
 from graphloupe.frameworks.jax.arrays import from_host, to_host
+from graphloupe.frameworks.jax.meshes import NO_MESHES, Meshes, untyped
 from graphloupe.frameworks.jax.trace.editing import retraced, run_trial
 from graphloupe.frameworks.jax.trace.measuring import Measures
 from graphloupe.frameworks.jax.trace.nodes import Nodes
 from graphloupe.frameworks.jax.trace.opening import open_step
 from graphloupe.frameworks.jax.trace.replaying import replay
+from graphloupe.frameworks.jax.trace.shards import needs_unsharding, unsharded
 from graphloupe.frameworks.jax.trace.sites import Site
 from graphloupe.frameworks.jax.trace.spares import Spares, return_freed_memory
 from graphloupe.frameworks.jax.trace.state import State
@@ -101,6 +103,8 @@ class JaxTrace(Diagnosable):
         traced.keep(self.operands)
         self._seconds, self._deadline = seconds, monotonic() + seconds
         self._wide = compat.has_wide_types()
+        self._meshes = Meshes.now()
+        self._is_unsharded = needs_unsharding(traced.closed)
         self._measures = Measures()
         self._kept: dict[int, Any] = {}
         self._opened: dict[int, Graph | None] = {}
@@ -124,10 +128,12 @@ class JaxTrace(Diagnosable):
         site = Site(source and replace(source, span=None, via=None))
         try:
             with self._running():
-                walk.run(self.traced.closed, self.operands, site)
+                closed = unsharded(self.traced.closed) if self._is_unsharded else self.traced.closed
+                operands = list(map(untyped, self.operands))
+                walk.run(closed, operands, site)
                 if walk.is_lopsided:
                     self._measures = Measures()
-                    walk.run(self.traced.closed, self.operands, site)
+                    walk.run(closed, operands, site)
         except UnavailableError as error:
             walk.cut()
             self.cut_short = f"{self._measures.ending(error.fact)} {error.remedy}"
@@ -182,9 +188,11 @@ class JaxTrace(Diagnosable):
         return node.name or assigned or plain
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
+    def _running(self, *, whole: bool = False) -> Iterator[None]:
+        """The context for running steps, or if `whole`, for running the user's call itself."""
+        meshes = NO_MESHES if self._is_unsharded and not whole else self._meshes
         try:
-            with settings(self._wide):
+            with settings(self._wide), meshes.in_force():
                 yield
         except (jax.errors.JaxRuntimeError, MemoryError) as error:
             if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
@@ -217,7 +225,7 @@ class JaxTrace(Diagnosable):
     def array(self, node: int) -> Any:
         """A node's value as JAX has it."""
         if (variable := self._nodes.variables[node]) in self._leaves:
-            return self._alive(variable)
+            return untyped(self._alive(variable))
         if node not in self._kept:
             self._fetch([node])
         self._kept[node] = array = self._kept.pop(node)  # The most recently used comes last.
@@ -267,7 +275,7 @@ class JaxTrace(Diagnosable):
         self.runs += 1
         variables = self._nodes.variables
         wanted = {variables[id]: id for id in ids}
-        known = {leaf: self._alive(leaf) for leaf in self._leaves}
+        known = {leaf: untyped(self._alive(leaf)) for leaf in self._leaves}
         known |= {variables[id]: array for id, array in self._kept.items()}
         with self._running():
             made = replay(self._walk.steps, known, wanted, partial(self._keep_time, _AGAIN))
@@ -299,18 +307,22 @@ class JaxTrace(Diagnosable):
             raise UnavailableError("the call itself could not be run to its end.")
         self._keep_time("trying fixes")
         wide = any(isinstance(each, Recast) and each.dtype == "float64" for each in changes)
-        with self._running(), settings(wide or self._wide):
+        with self._running(whole=True), settings(wide or self._wide):
             with self.staged():
                 again = retraced(self.traced, changes)
             first = len(self.titles) - len(self.traced.results.paths)
             nodes = [self.graph[id] for id in self.graph.outputs[first:]]
             with self._spares.set_aside():
                 failed, readings = run_trial(again, self.titles[first:], nodes)
-        name, left = self.recording.name, self._deadline - monotonic()
-        return Retried(failed, readings, lambda: JaxTrace(again, name, None, self.staged, left))
+        return Retried(failed, readings, partial(self._trace_of, again))
+
+    def _trace_of(self, changed: Traced) -> JaxTrace:
+        with self._meshes.in_force():
+            left = self._deadline - monotonic()
+            return JaxTrace(changed, self.recording.name, None, self.staged, left)
 
     def as_called(self) -> list[Any]:
         """An array for each title, from the call's jaxpr, compiled where it is jitted."""
-        with self._running():
+        with self._running(whole=True):
             made = as_called(self.traced.closed, list(map(self._alive, self._walk.inputs)))
         return [made[at] for at in self._shown]

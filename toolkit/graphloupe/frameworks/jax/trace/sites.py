@@ -16,7 +16,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from graphloupe.frameworks.common.code_names import NUMPY_NAMES
-from graphloupe.frameworks.jax.compat import file_of, frames_of, names_of
+from graphloupe.frameworks.jax.compat import file_of, frames_of, names_of, nested
 from graphloupe.ir import provenance
 from graphloupe.ir.user_code import OURS, is_standard
 from graphloupe.record.source import Source
@@ -70,7 +70,8 @@ def is_users(jaxpr: Any) -> bool:
 
 def is_users_part(jaxpr: Any) -> bool:
     """Whether a jitted function is the user's, and a part of the model rather than a whole step."""
-    return is_users(jaxpr) and not any(("transpose", True) in names_of(x) for x in jaxpr.eqns)
+    inside = nested(jaxpr.eqns)
+    return is_users(jaxpr) and not any(("transpose", True) in names_of(each) for each in inside)
 
 
 class Line(NamedTuple):

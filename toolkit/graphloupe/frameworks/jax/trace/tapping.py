@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from graphloupe.frameworks.jax import compat
+from graphloupe.frameworks.jax.meshes import gathered
 from graphloupe.frameworks.jax.trace.sites import Site, site_of
 from graphloupe.record.trace import sampling_stride
 
@@ -52,7 +53,7 @@ def tapped(closed: Any) -> tuple[Any, list[Tap]]:
 
 @jax.jit
 def _samples(*arrays: Any) -> list[Any]:
-    return [array.ravel()[:: sampling_stride(array.size)].real for array in arrays]
+    return [gathered(lambda x: x.ravel()[:: sampling_stride(x.size)].real, x) for x in arrays]
 
 
 def _transforms(equation: Any) -> set[str]:

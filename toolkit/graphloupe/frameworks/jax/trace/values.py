@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from graphloupe.frameworks.jax.arrays import carrier, to_host
+from graphloupe.frameworks.jax.meshes import NO_MESHES, untyped
 from graphloupe.record.notation import Array, DType, Index
 from graphloupe.record.values import EXPONENT_BINS, HostValue, Stats, Value, Window
 
@@ -46,7 +47,7 @@ class DeviceValue:
     """A `Value` over an array on an accelerator, or spread over several devices."""
 
     def __init__(self, array: Any) -> None:
-        self._array = array
+        self._array = untyped(array)
 
     @property
     def shape(self) -> Index:
@@ -59,12 +60,15 @@ class DeviceValue:
     def numpy(self) -> Array:
         return to_host(self._array)
 
+    @NO_MESHES.in_force()
     def element(self, index: Index) -> Any:
         return to_host(self._array[index])[()]
 
+    @NO_MESHES.in_force()
     def take(self, positions: Array) -> Array:
         return to_host(self._array[np.unravel_index(positions, self.shape)])
 
+    @NO_MESHES.in_force()
     def stats(self) -> Stats:
         counts, numbers = jax.device_get(_summary(self._array))
         size, (nan, posinf, neginf, zeros) = self._array.size, counts.tolist()
@@ -73,12 +77,14 @@ class DeviceValue:
             return Stats(size, nan, posinf, neginf, zeros, low, high, share * (size / finite))
         return Stats(size, nan, posinf, neginf, zeros, None, None, None)
 
+    @NO_MESHES.in_force()
     def exponents(self) -> Array:
         flat, counts = self._array.reshape(-1), np.zeros(EXPONENT_BINS, np.int64)
         for start in range(0, flat.size, _SLAB):
             counts += HostValue(to_host(flat[start : start + _SLAB])).exponents()
         return counts
 
+    @NO_MESHES.in_force()
     def tile(self, window: Window) -> Array:
         part = self._array[tuple(map(slice, window.start, window.stop))]
         rows = window.block[0] * max(1, _SLAB // max(1, part[:1].size * window.block[0]))
@@ -88,6 +94,7 @@ class DeviceValue:
             tiles.append(HostValue(slab).tile(Window((0,) * slab.ndim, slab.shape, window.block)))
         return np.concatenate(tiles)
 
+    @NO_MESHES.in_force()
     def next_bad(
         self, after: int = -1, *, backwards: bool = False, nan_only: bool = False
     ) -> int | None:

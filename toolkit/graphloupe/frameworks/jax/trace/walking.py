@@ -24,7 +24,6 @@ from graphloupe.frameworks.jax.arrays import require_array
 from graphloupe.frameworks.jax.trace.kernels import run_equation
 from graphloupe.frameworks.jax.trace.loops import NEVER, Scan, While, unbatched
 from graphloupe.frameworks.jax.trace.replaying import Held, Task, execute
-from graphloupe.frameworks.jax.trace.shards import unsharded
 from graphloupe.frameworks.jax.trace.sites import Site, is_users_part, site_of
 from graphloupe.frameworks.jax.trace.steps import ROW, STACK, Ran, Variable, computation, passed_on
 from graphloupe.record.errors import UnavailableError
@@ -132,8 +131,6 @@ class Walk:
         name, params = equation.primitive.name, equation.params
         if name == "custom_linear_solve":
             return self._inline(*compat.solver(equation, args), site.within("solve"))
-        if name == "shard_map" and (body := unsharded(equation)):
-            return self._inline(body, args, site.within("shard_map"))
         if name == "cond":
             taken = min(max(int(self._values(args[:1])[0]), 0), len(params["branches"]) - 1)
             inner = site if compat.is_by_platform(equation) else site.within(f"cond/branch {taken}")
