@@ -140,7 +140,7 @@ def _shut(case: Case, clue: Clue) -> None:
     """A birth inside an op that only its framework can run."""
     op = case.evidence.whole(clue.node)
     # What mends a whole program, when it is changed, says nothing of what went wrong in it.
-    if op.args and (naming.op_name(op) == "shard_map" or not probe(case, clue)):
+    if op.args and (naming.op_name(op) in ("shard_map", "xla_pmap") or not probe(case, clue)):
         case.notes.append(f"The evidence ends here: graphloupe cannot see inside {op.operation}.")
     if case.trouble is None:
         case.what = f"{op.operation}, which its own framework runs, gave it from finite operands"

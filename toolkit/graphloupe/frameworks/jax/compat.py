@@ -286,8 +286,10 @@ def refill(array: Any, spare: Any) -> None:
     """Give an array that was donated, and so deleted, the contents of another."""
     if hasattr(array, "_base_array"):  # A random key wraps its data.
         array._base_array = spare._base_array
-    else:
+    elif spare.sharding == array.sharding:
         array._replace_with(spare)
+    else:  # A copy may spell an equal sharding otherwise.
+        array._replace_with(jax.device_put(spare, array.sharding))
 
 
 def keeping_compiler_options(make_jaxpr: Callable[..., Any], *operands: Any) -> Any:
