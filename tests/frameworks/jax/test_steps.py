@@ -83,6 +83,18 @@ def test_a_trial_reads_the_loss_and_the_gradients_that_are_not_returned(body, tm
     np.testing.assert_allclose(readings.gradients["params['w']"], grads["w"], rtol=1e-6)
 
 
+def test_a_trial_reads_gradients_that_a_loop_adds_up(tmp_path):
+    text = """
+    @jax.jit
+    def step(params, xs):
+        add = lambda total, x: (total + jax.grad(lambda w: (w * x).sum())(params["w"]), None)
+        return {"w": params["w"] - jax.lax.scan(add, jnp.zeros(2), xs)[0] / 3}
+    args = {"w": jnp.ones(2)}, jnp.arange(6.0).reshape(3, 2)
+    """
+    gradients = traced(tmp_path, text)[0].retried([]).readings.gradients
+    assert {name: each.tolist() for name, each in gradients.items()} == {"params['w']": [6, 9]}
+
+
 def test_the_run_in_float64_draws_the_same_random_numbers(tmp_path):
     body = "return (z * jax.random.normal(jax.random.PRNGKey(0), z.shape, z.dtype)).sum()"
     trace, names = traced(tmp_path, program(body, [1.0, 2, 3, 4]))
@@ -149,3 +161,27 @@ def test_a_gradient_of_0_is_not_called_a_mask(tmp_path):
     diagnosis = diagnosed(tmp_path, program(body, [1.0, 2, 3, 4], "x / (grads['w'] ** 2).sum()"))
     assert diagnosis.causes == ["division-by-zero"]
     assert "gradient is 0" in diagnosis.headline
+
+
+def test_a_fault_under_pmap_is_found_on_its_own_line(tmp_path):
+    text = program("return jnp.log(jax.nn.softmax(z)).sum()", [300.0, 2, 3, 4])
+    text += 'step = jax.pmap(step, "devices")\nargs = jax.tree.map(lambda x: x[None], args)'
+    diagnosis = diagnosed(tmp_path, text)
+    assert diagnosis.source.expression == "jnp.log(jax.nn.softmax(z))"
+    assert "underflow" in diagnosis.causes
+    assert works_by_hand(tmp_path, text, diagnosis)
+
+
+def test_a_nan_in_a_batch_that_the_step_fetches_is_bad_data(tmp_path):
+    text = program("return z.sum()", [1.0, 2, 3, 4], "loss, descended(params, grads)")
+    text += """
+import numpy as np
+batches, update, args = iter([np.array([1, np.nan, 3, 4], "float32")]), step, args[:1]
+def step(params):
+    return update(params, next(batches))
+"""
+    diagnosis = diagnosed(tmp_path, text)
+    assert (
+        diagnosis.headline == "loss became NaN on call 1: the fetched batch at [1] was already NaN."
+    )
+    assert not diagnosis.notes

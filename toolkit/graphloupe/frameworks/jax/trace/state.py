@@ -64,8 +64,9 @@ class State(Reachable):
             return ()
         if isinstance(thing, jax.stages.Wrapped) or hasattr(type(thing), "__graphloupe_look__"):
             return [(name, getattr(thing, "__wrapped__", None))]
-        if _is_module(type(thing)):
-            self.modules[name] = type(thing)
+        kind: type = type(thing)
+        if _is_module(kind):
+            self.modules[name] = kind
         is_closed = type(thing).__module__.partition(".")[0] in _CLOSED
         return () if is_closed and not isinstance(thing, _OPEN) else super().visit(name, thing)
 
@@ -125,7 +126,7 @@ class State(Reachable):
 
 
 @functools.lru_cache(1024)
-def _is_module(kind: type) -> bool:
+def _is_module(kind: Any) -> bool:
     bases = (base for base in kind.__mro__ if base.__name__ == "Module")
     return any(base.__module__.startswith(("flax.nnx", "equinox")) for base in bases)
 

@@ -1,7 +1,4 @@
-"""A jaxpr that also gives its loss, and samples of the gradients that it only uses for its update.
-
-Gradients are seen where a jitted function or the step itself takes them, but not inside a loop.
-"""
+"""A jaxpr that also gives its loss, and samples of the gradients that only its update reads."""
 
 from __future__ import annotations
 
@@ -38,20 +35,19 @@ def tapped(closed: Any) -> tuple[Any, list[Tap]]:
                     if tap is None or equation.outvars[tap] in ends:
                         taps.append((tap if tap is None else ends[equation.outvars[tap]], variable))
     forward = [each for each in jaxpr.eqns if _transforms(each) & {"jvp", "transpose"} == {"jvp"}]
-    if backward := [each for each in jaxpr.eqns if "transpose" in _transforms(each)]:
-        taps += [(None, loss) for loss in _loss(jaxpr, forward, backward)]
-        gradients = [each for each in _leaving(jaxpr, backward) if each in ends]
-        if gradients := gradients[:: len(gradients) // _MOST_GRADIENTS + 1]:
-            [sampling] = jax.make_jaxpr(_samples)(*(each.aval for each in gradients)).eqns
-            equations.append(sampling.replace(invars=gradients))
-            taps += zip(map(ends.__getitem__, gradients), sampling.outvars, strict=True)
+    backward = [each for each in jaxpr.eqns if "transpose" in _transforms(each)]
+    taps += [(None, loss) for loss in _loss(jaxpr, forward, backward)] if backward else []
+    gradients = [x for x in _leaving(jaxpr, backward) or _accumulated(jaxpr) if x in ends]
+    if gradients := gradients[:: len(gradients) // _MOST_GRADIENTS + 1]:
+        [sampling] = jax.make_jaxpr(jax.jit(_samples))(*(each.aval for each in gradients)).eqns
+        equations.append(sampling.replace(invars=gradients))
+        taps += zip(map(ends.__getitem__, gradients), sampling.outvars, strict=True)
     if not taps:
         return closed, []
     results = [*jaxpr.outvars, *(variable for _, variable in taps)]
     return compat.with_equations(closed, equations, outvars=results), [tap for tap, _ in taps]
 
 
-@jax.jit
 def _samples(*arrays: Any) -> list[Any]:
     return [gathered(lambda x: x.ravel()[:: sampling_stride(x.size)].real, x) for x in arrays]
 
@@ -91,6 +87,18 @@ def _leaving(jaxpr: Any, backward: Sequence[Any]) -> list[Any]:
     """The gradients: what the backward pass makes for others to read."""
     read = _read_outside(jaxpr, backward)
     return [x for each in backward for x in each.outvars if x in read and _is_inexact(x)]
+
+
+def _accumulated(jaxpr: Any) -> list[Any]:
+    """The sums of gradients that a loop carries. Weights that it carries are returned as well."""
+    loops = (each for each in jaxpr.eqns if each.primitive.name in ("scan", "while"))
+    sums = (x for each in loops if _differentiates(each) for x in each.outvars)
+    returned = set(_variables(jaxpr.outvars))
+    return [x for x in sums if x.aval.shape and _is_inexact(x) and x not in returned]
+
+
+def _differentiates(equation: Any) -> bool:
+    return any("transpose" in _transforms(each) for each in compat.nested([equation]))
 
 
 def _loss(jaxpr: Any, forward: Sequence[Any], backward: Sequence[Any]) -> list[Any]:

@@ -43,7 +43,7 @@ def _returns(code: CodeType) -> Iterator[ast.expr | None]:
         statement
         for each in ast.walk(tree)
         if isinstance(each, ast.FunctionDef) and each.name == code.co_name
-        if min(part.lineno for part in (each, *each.decorator_list)) == code.co_firstlineno
+        if min([each.lineno, *(part.lineno for part in each.decorator_list)]) == code.co_firstlineno
         for statement in each.body
     ]
     for each in pending:  # It grows as it is read.
