@@ -6,9 +6,13 @@ import pytest
 import graphloupe as gl
 from tests.support.frameworks import framework
 
-jax, optax, eqx = framework("jax"), framework("optax"), framework("equinox")
-framework("flax")
-jnp, nn, nnx = jax.numpy, framework("flax.linen"), framework("flax.nnx")
+jax, optax = framework("jax"), framework("optax")
+# They lag behind JAX's newest release, with which they may not even be importable.
+eqx, nn, nnx = (
+    pytest.importorskip(name, exc_type=ImportError)
+    for name in ("equinox", "flax.linen", "flax.nnx")
+)
+jnp = jax.numpy
 KEY = jax.random.key(0)
 
 

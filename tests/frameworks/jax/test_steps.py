@@ -151,8 +151,9 @@ length.defvjp(lambda v: (length(v), v), backward)
 
 
 def test_what_probing_finds_at_a_pole_is_kept_off_it(tmp_path):
-    body = "r = jnp.abs(x)\nreturn z.sum() + jax.pure_callback(bessel, r, r).sum()"
-    text = program(body, [1.0, 0, 3, 4], "loss") + "from scipy.special import k0 as bessel"
+    body = "r = jnp.abs(x)\nreturn z.sum() + jax.pure_callback(surprise, r, r).sum()"
+    text = program(body, [1.0, 0, 3, 4], "loss")
+    text += "import numpy as np\nsurprise = np.errstate(all='ignore')(lambda v: -np.log(v))"
     assert works_by_hand(tmp_path, text, diagnosed(tmp_path, text))
 
 

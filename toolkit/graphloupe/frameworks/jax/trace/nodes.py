@@ -107,7 +107,7 @@ class Nodes:
         # An Inf may be a mask's, but an array with a NaN in it is data that came in bad.
         if shape and (np.prod(shape) > LARGEST_CONSTANT or value_of(value).stats().nan):
             name = self._name_of(value)
-            if name is None and self._traced.state.fetches and isinstance(value, np.ndarray):
+            if name is None and self._traced.state.fetches and value_of(value).stats().nan:
                 self._add(variable, "input", (), {}, Origin(), "the fetched batch")
             else:
                 self._add(variable, "shared", (), {}, origin, name or "a captured array")

@@ -7,6 +7,7 @@ needs the same, or a function that stores its result would leave tracers in the 
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -47,7 +48,7 @@ class State(Reachable):
         super().__init__(fn, arguments, "self")
         # Flax NNX keeps a variable's array in a slot, which goes by the variable's own name.
         self.slots[:0] = [
-            Slot(slot.name.removesuffix("._raw_value"), slot.holder, slot.key, slot.value)
+            Slot(re.sub(r"\._?raw_value$", "", slot.name), slot.holder, slot.key, slot.value)
             for slot in self.variables
         ]
         firsts = (next(iter(c.values() if isinstance(c, dict) else c)) for _, c in self.long)

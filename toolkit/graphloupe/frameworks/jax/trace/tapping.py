@@ -36,7 +36,8 @@ def tapped(closed: Any) -> tuple[Any, list[Tap]]:
                         taps.append((tap if tap is None else ends[equation.outvars[tap]], variable))
     forward = [each for each in jaxpr.eqns if _transforms(each) & {"jvp", "transpose"} == {"jvp"}]
     backward = [each for each in jaxpr.eqns if "transpose" in _transforms(each)]
-    taps += [(None, loss) for loss in _loss(jaxpr, forward, backward)] if backward else []
+    for loss in _loss(jaxpr, forward, backward) if backward else ():
+        taps.append((None, _kept(loss, equations)))
     gradients = [x for x in _leaving(jaxpr, backward) or _accumulated(jaxpr) if x in ends]
     if gradients := gradients[:: len(gradients) // _MOST_GRADIENTS + 1]:
         [sampling] = jax.make_jaxpr(jax.jit(_samples))(*(each.aval for each in gradients)).eqns
@@ -46,6 +47,16 @@ def tapped(closed: Any) -> tuple[Any, list[Tap]]:
         return closed, []
     results = [*jaxpr.outvars, *(variable for _, variable in taps)]
     return compat.with_equations(closed, equations, outvars=results), [tap for tap, _ in taps]
+
+
+def _kept(variable: Any, equations: list[Any]) -> Any:
+    """A variable that can be returned. JAX may have dropped one that nothing reads."""
+    if type(variable).__name__ != "DropVar":
+        return variable
+    [kept] = compat.opened(jax.make_jaxpr(lambda x: x)(variable.aval))[0].invars
+    at = next(at for at, each in enumerate(equations) if variable in each.outvars[:1])
+    equations[at] = equations[at].replace(outvars=[kept, *equations[at].outvars[1:]])
+    return kept
 
 
 def _samples(*arrays: Any) -> list[Any]:
