@@ -124,8 +124,9 @@ def test_a_small_singular_matrix_is_blamed_though_its_determinant_is_a_formula(t
     assert works_by_hand(tmp_path, text, diagnosis)
 
 
-def test_a_negative_determinant_gets_no_fix_that_hides_its_sign(tmp_path):
-    body = "m = z.reshape(2, 2)\nreturn jnp.log(jnp.linalg.det(m))"
+@pytest.mark.parametrize("matrix", ["z.reshape(2, 2)", "jnp.diag(z - 1.5)"])
+def test_a_negative_determinant_gets_no_fix_that_hides_its_sign(matrix, tmp_path):
+    body = f"m = {matrix}\nreturn jnp.log(jnp.linalg.det(m))"
     diagnosis = diagnosed(tmp_path, program(body, [1.0, 2, 3, 4], "grads, loss"))
     assert "m has a negative determinant" in diagnosis.headline
     assert not any(fix.verified for fix in diagnosis.fixes)

@@ -147,13 +147,13 @@ def check_matrix(case: Case, clue: Clue) -> bool:
 def check_spectrum(case: Case, clue: Clue) -> bool:
     """Blame a matrix for an eigenvalue, singular value, determinant or factor that is 0 or less."""
     op = case.evidence.whole(clue.node)
-    if _function(op) == "det":
+    if (name := _function(op)) == "det":
         op = next(iter(_decompositions(case, op)), op)
-    tests = _SPECTRA.get(_function(op))
+    tests = _SPECTRA.get(name)
     if tests is None or case.evidence.value(clue.element) > 0:
         return False
     matrices = case.evidence.native.node(op.args[0])
-    is_vectors = _function(op) not in ("cholesky", "det") and len(op.shape) >= len(matrices.shape)
+    is_vectors = name not in ("cholesky", "det") and len(op.shape) >= len(matrices.shape)
     if is_vectors or (flaw := _blame(case, clue, op, tests)) is None:
         return False
     if Cause.ROUNDING in flaw.causes and case.evidence.value(clue.element):
