@@ -54,6 +54,7 @@ def descend(model, x):
     return loss
 
 
+@pytest.mark.slow
 def test_an_nnx_module_is_named_by_its_path():
     headline = diagnosed(descend, Stack(1.0, -1.0, 1.0), jnp.ones((2, 3))).headline
     assert headline.startswith("loss became NaN on call 1: in model.blocks.2, ")
@@ -87,6 +88,12 @@ def test_of_the_equinox_layers_that_share_a_fault_the_first_is_named():
     ).headline
     assert "in layers.0, for sample 1 of the batch" in headline
     assert "inside softmax" in headline
+
+
+def test_a_fault_outside_any_module_is_given_to_none():
+    step = eqx.filter_jit(lambda model, x: jnp.log(-jnp.abs(model(x))))
+    headline = diagnosed(step, eqx.nn.Linear(3, 2, key=KEY), jnp.ones(3)).headline
+    assert "on call 1: line " in headline
 
 
 def test_equinox_weights_of_0_are_no_mask():

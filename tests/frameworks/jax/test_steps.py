@@ -114,6 +114,7 @@ def test_a_sigmoid_whose_tail_float64_barely_holds_is_found_to_saturate(tmp_path
     text = program("p = jax.nn.sigmoid(z)\nreturn -jnp.log(1 - p).sum()", [34.0, 1, 2, 3])
     diagnosis = diagnosed(tmp_path, text)
     assert "sigmoid(34) saturated" in str(diagnosis)
+    assert "hides" not in diagnosis.headline, "the loss is Inf, though it is not returned"
     assert works_by_hand(tmp_path, text, diagnosis)
 
 
@@ -124,7 +125,9 @@ def test_a_small_singular_matrix_is_blamed_though_its_determinant_is_a_formula(t
     assert works_by_hand(tmp_path, text, diagnosis)
 
 
-@pytest.mark.parametrize("matrix", ["z.reshape(2, 2)", "jnp.diag(z - 1.5)"])
+@pytest.mark.parametrize(
+    "matrix", ["z.reshape(2, 2)", pytest.param("jnp.diag(z - 1.5)", marks=pytest.mark.slow)]
+)
 def test_a_negative_determinant_gets_no_fix_that_hides_its_sign(matrix, tmp_path):
     body = f"m = {matrix}\nreturn jnp.log(jnp.linalg.det(m))"
     diagnosis = diagnosed(tmp_path, program(body, [1.0, 2, 3, 4], "grads, loss"))
@@ -165,6 +168,7 @@ def test_a_gradient_of_0_is_not_called_a_mask(tmp_path):
     assert "gradient is 0" in diagnosis.headline
 
 
+@pytest.mark.slow
 def test_a_fault_under_pmap_is_found_on_its_own_line(tmp_path):
     text = program("return jnp.log(jax.nn.softmax(z)).sum()", [300.0, 2, 3, 4])
     text += 'step = jax.pmap(step, "devices")\nargs = jax.tree.map(lambda x: x[None], args)'

@@ -23,6 +23,7 @@ from graphloupe.record.notation import listed
 from graphloupe.record.steps import Step
 from graphloupe.record.traits import Trait, has
 
+HIDDEN = ", which a later op hides from the result but not from the gradient"
 _ENDS = "The evidence ends at"
 _LONG_NAME = 24
 
@@ -251,6 +252,7 @@ class Case:
         if Cause.MASKED_GRADIENT in self.causes:
             by_where = self.mask is not None and self.mask.node is not None
             skipped = "a branch that `where`" if by_where else "an element that the result"
+            headline = headline.removesuffix(HIDDEN)
             headline += f", in {skipped} skips but its gradient does not"
         if self.because and (
             Cause.MASKED_GRADIENT not in self.causes or Cause.LOST_CONSTANT in self.causes

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphloupe.diagnose.causes.case import Case, Clue
+from graphloupe.diagnose.causes.case import HIDDEN, Case, Clue
 from graphloupe.diagnose.causes.functions import (
     check_alignment,
     check_one_sample,
@@ -278,7 +278,10 @@ def _singular_gradient(case: Case, clue: Clue) -> None:
         case.say(clue, f"{what} has no finite derivative.", "The forward value is finite.")
     elif shown and case.origin is clue:
         what = f"{naming.formula(evidence, at)} is {naming.figure(evidence, at)}"
-        case.what = f"{what}, which a later op hides from the result but not from the gradient"
+        scalars = (x for x in evidence.native.graph if x.phase == "forward" and not x.shape)
+        # A JAX step need not return its loss, which is then no symptom though it is not finite.
+        is_hidden = all(evidence.stats(each).finite for each in scalars if each.args)
+        case.what = what + (HIDDEN if is_hidden else ", and spoils the gradient")
     if shown and evidence.opened and len(forward.args) == 1 and not case.because:
         with case.digging():
             argument = case.add(evidence.operands(at)[0], clue)

@@ -128,6 +128,8 @@ class State(Reachable):
 
 @functools.lru_cache(1024)
 def _is_module(kind: Any) -> bool:
+    if kind.__module__.startswith("equinox._"):  # Such as the wrapper that `filter_jit` makes.
+        return False
     bases = (base for base in kind.__mro__ if base.__name__ == "Module")
     return any(base.__module__.startswith(("flax.nnx", "equinox")) for base in bases)
 
