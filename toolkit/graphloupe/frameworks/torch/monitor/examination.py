@@ -30,7 +30,8 @@ _WEIGHTS_WORTH_COPYING = 64 << 20
 """Up to these bytes, a kept call gets its own weights, so that training on does not outdate it."""
 
 
-def traced_call(again: Reenactment) -> TorchTrace:
+def traced_call(again: Reenactment, run: Callable[[], Any] | None = None) -> TorchTrace:
+    """The trace of a call that is made again, by default whole."""
     weights = Backup()
     everything = [each for _, module in again.modules for each in module.parameters()]
     if sum(each.numel() * each.element_size() for each in everything) <= _WEIGHTS_WORTH_COPYING:
@@ -43,7 +44,7 @@ def traced_call(again: Reenactment) -> TorchTrace:
 
     backups = [*again.call.buffers.values(), weights]
     return trace_call(
-        again.run,
+        run or again.run,
         modules=again.modules,
         arguments=again.arguments,
         reach=Reach(None, dict(again.modules)),

@@ -16,12 +16,14 @@ from graphloupe.frameworks.torch.monitor import examination, interception, stati
 from graphloupe.frameworks.torch.monitor.backup import Backup
 from graphloupe.frameworks.torch.monitor.calls import Call
 from graphloupe.frameworks.torch.monitor.census import Census, variables_nearby
-from graphloupe.frameworks.torch.monitor.lineage import Action
+from graphloupe.frameworks.torch.monitor.interception import Backward
+from graphloupe.frameworks.torch.monitor.lineage import Action, Made, ancestry
 from graphloupe.frameworks.torch.monitor.norms import norms
 from graphloupe.frameworks.torch.monitor.reenactment import Reenactment
 from graphloupe.frameworks.torch.monitor.unsharding import unsharded
 from graphloupe.frameworks.torch.trace.naming import parameters_of
 from graphloupe.frameworks.torch.trace.native import TorchTrace
+from graphloupe.frameworks.torch.trace.validation_errors import until_it_raises
 from graphloupe.ir.watch import Alarm, Watch
 from graphloupe.monitor.journal import Journal
 from graphloupe.monitor.ranks import Team
@@ -244,6 +246,20 @@ class LateIncident(Incident):
 
     def undo(self, *, skipping: bool) -> Sequence[str]:
         return ["Any update that the call made was finite, and stands."]
+
+
+def diagnosis_of_error(scene: Scene, last: Action, error: type) -> Diagnosis | None:
+    """Why a forward pass met the NaN, or the bad matrix, at which its `last` action raised."""
+    actions = ancestry([Made(last, "", False)])
+    call = Call(Backward([], None, None, False, None), actions, None, [], differentiated=False)
+    call.roots = list(dict.fromkeys(root for unit in call.units for root in unit.notes.roots))
+    call.number = scene.journal.calls + 1
+    scene.census.name(call.roots)
+    with interception.suspended():
+        again = Reenactment(call)
+        trace = examination.traced_call(again, until_it_raises(again.last_result, error))
+        diagnosis = scene.diagnosed(trace, scene.journal.status(), Alarm(["NaN"], [], ["a value"]))
+    return diagnosis and examination.with_caveats(diagnosis, again)
 
 
 def _not_repeated(trace: TorchTrace, suspect: str) -> UnavailableError:

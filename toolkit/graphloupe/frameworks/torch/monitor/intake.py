@@ -213,6 +213,9 @@ class _Run:
     def after_op(self, token: Any, result: Any) -> None:
         self._know(result)
 
+    def raised(self, error: Exception, token: Any, operands: Sequence[Any] = ()) -> None:
+        return
+
     def before_backward(self, backward: interception.Backward) -> None:
         return None
 

@@ -61,6 +61,9 @@ class Observer(Protocol):
 
     def after_op(self, token: Any, result: Any) -> None: ...
 
+    def raised(self, error: Exception, token: Any, operands: Sequence[Any] = ()) -> None:
+        """A unit, an op with these `operands`, or a distribution has raised."""
+
     def before_backward(self, backward: Backward) -> Any:
         """A token for `after_backward`, or None if this is no call to count."""
 
@@ -135,6 +138,9 @@ def _as_unit(original: Any, target: Any, args: Any, named: Any) -> Any:
         uncompiled(lower_mode)
         result = original(target, *args, **named)
         return result
+    except Exception as error:
+        quietly(observer.raised, error, token)
+        raise
     finally:
         now.in_unit = False
         quietly(observer.left, token, result)
@@ -227,11 +233,26 @@ def _clip(*args: Any, **named: Any) -> Any:
         uncompiled(raise_mode)
 
 
+@compat.never_compiled
+def _distribution(self: Any, /, *args: Any, **named: Any) -> None:
+    """A distribution refuses a NaN in Python, where no op raises."""
+    if _is_traced() or now.in_unit or now.in_backward or now.suspended:
+        _originals["__init__"](self, *args, **named)
+        return
+    try:
+        _originals["__init__"](self, *args, **named)
+    except ValueError as error:
+        if (observer := now.observer) is not None and observer.thread == threading.get_ident():
+            quietly(observer.raised, error, None)
+        raise
+
+
 _WRAPPERS: dict[str, tuple[Any, Any]] = {
     "__call__": (torch.nn.Module, _module_call),
     "apply": (torch.autograd.Function, classmethod(_apply)),
     "Tensor.backward": (torch.Tensor, _tensor_backward),
     "backward": (torch.autograd, _autograd_backward),
+    "__init__": (torch.distributions.Distribution, _distribution),
     "clip_grad_norm_": (torch.nn.utils, _clip),
 }
 
@@ -266,15 +287,21 @@ class _BetweenUnits(TorchFunctionMode):  # type: ignore[misc]
         observer = now.observer
         if observer is None or now.suspended or observer.thread != threading.get_ident():
             return function(*args, **named)
-        if (token := quietly(observer.before_op, function, args, named)) is None:
-            return function(*args, **named)
+        token = quietly(observer.before_op, function, args, named)
         args = token.args if type(token) is Arguments else args
-        outer, now.in_unit = now.in_unit, True  # `autograd.grad` may run checkpointed modules.
+        outer = now.in_unit
         try:
+            # `autograd.grad` may run checkpointed modules.
+            now.in_unit = outer or token is not None
             result = function(*args, **named)
+        except Exception as error:
+            now.in_unit = True  # The mode is running, and must not be raised a second time.
+            quietly(observer.raised, error, token, args)
+            raise
         finally:
             now.in_unit = outer
-        quietly(observer.after_op, token, result)
+        if token is not None:
+            quietly(observer.after_op, token, result)
         return result
 
 

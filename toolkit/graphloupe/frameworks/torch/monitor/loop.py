@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import sys
@@ -24,12 +25,14 @@ from graphloupe.frameworks.torch.monitor.incidents import (
     LateIncident,
     Scene,
     UpdateIncident,
+    diagnosis_of_error,
 )
 from graphloupe.frameworks.torch.monitor.interception import Backward, now
 from graphloupe.frameworks.torch.monitor.lineage import Action, Lineage, ancestry
 from graphloupe.frameworks.torch.monitor.optimizers import Updates
 from graphloupe.frameworks.torch.monitor.reenactment import Reenactment
 from graphloupe.frameworks.torch.trace.observer import is_recording
+from graphloupe.frameworks.torch.trace.validation_errors import nans_at, refused_nans
 from graphloupe.ir.user_code import OURS
 from graphloupe.monitor.adapter import running
 from graphloupe.monitor.ranks import Team
@@ -43,6 +46,7 @@ _EXAMINERS = tuple(os.path.join(OURS, package, "") for package in ("diagnose", "
 _MONITOR = os.path.dirname(__file__)
 _BATCH_WORTH_KEEPING = 4 << 20
 _MOST_SAMPLED_UNITS = 1024
+_MOST_ERRORS = 3
 
 
 class Loop:
@@ -70,6 +74,7 @@ class Loop:
         """The version and norm of each gradient as the latest call left it, by its id."""
         self._error: Exception | None = None
         self._trouble: Exception | None = None
+        self._errors_left = _MOST_ERRORS
         supervisor.layers = self.layers
         self._updates = Updates(self, self._scene, supervisor)
 
@@ -174,6 +179,22 @@ class Loop:
             self._lineage.end_op(token, result)
         except Exception as error:
             self._trouble = error
+
+    def raised(self, error: Exception, token: Any, operands: Sequence[Any] = ()) -> None:
+        """Add a diagnosis to an error that a NaN caused. The loop may well catch it and go on."""
+        wanted = self._supervisor.action != "off" and self._scene.watch.nan
+        if not wanted or self._errors_left == 0 or self._stands_aside() or _is_a_trial():
+            return
+        with contextlib.suppress(Exception):  # Nothing may take that error's place.
+            by_a_matrix = isinstance(error, torch.linalg.LinAlgError)
+            nans = refused_nans(error, operands) if operands else nans_at(error)
+            if nans or (by_a_matrix and token):
+                self._errors_left -= 1
+                repeats = token and (by_a_matrix or not operands)
+                last = token[0] if repeats else self._lineage.begin_unit(dict, (), nans)
+                last.notes = last.notes or Notes([])
+                if diagnosis := diagnosis_of_error(self._scene, last, type(error)):
+                    error.add_note(f"gl.monitor traced the cause of this error.\n{diagnosis}")
 
     def before_backward(self, backward: Backward) -> Any:
         if self._trouble is not None:

@@ -166,6 +166,12 @@ class Reenactment:
         names = ["loss"] if len(losses) == 1 else [f"loss {at + 1}" for at in range(len(losses))]
         return dict(zip(names, losses, strict=True))
 
+    def last_result(self) -> Any:
+        """Repeat a call that never reached a loss, and give what its last action does."""
+        results: dict[Action, _Result] = {}
+        self.forward(results)
+        return results[self.call.actions[-1]].value
+
     def _inputs(self) -> list[Any] | None:
         inputs = self.call.backward.inputs
         return inputs and [self.twin(each) for each in inputs if each.is_leaf]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,6 +15,8 @@ from graphloupe.frameworks.torch import compat
 from graphloupe.frameworks.torch.arrays import is_plain
 from graphloupe.frameworks.torch.nests import signed
 from graphloupe.ir.user_code import OURS
+
+_ABOUT_VALUES = re.compile(r"\bnan\b|finite|between 0 and 1|invalid multinomial", re.IGNORECASE)
 
 
 def nans_at(error: Exception) -> dict[str, Any]:
@@ -29,8 +32,17 @@ def nans_at(error: Exception) -> dict[str, Any]:
         return {}
     variables, owner = frames[-1].f_locals, frames[-1].f_code.co_qualname.rpartition(">.")[2]
     floats = {k: v for k, v in variables.items() if is_plain(v) and v.is_floating_point()}
+    if owner == "Distribution.__init__" and "value" in floats:
+        owner, floats = type(variables["self"]).__name__, {variables["param"]: floats["value"]}
     with torch.no_grad():
         return {f"{name} in {owner}": x for name, x in floats.items() if (x != x).any()}
+
+
+def refused_nans(error: Exception, operands: Sequence[Any]) -> dict[str, Any]:
+    """The operand with a NaN, of an op whose error is about its values, as `multinomial`'s is."""
+    floats = (each for each in operands if is_plain(each) and each.is_floating_point())
+    spoilt = (each for each in floats if _ABOUT_VALUES.search(str(error)) and each.isnan().any())
+    return dict(zip(["the operand of the op that raised"], spoilt, strict=False))
 
 
 def _is_machinery(code: Any) -> bool:
