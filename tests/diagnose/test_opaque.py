@@ -218,7 +218,7 @@ def test_running_statistics_that_a_skipped_step_poisoned():
 
     diagnosis = diagnose(step, torch.tensor([[1.0, 2], [3, 4], [1, 0], [3e4, 1]]))
     assert diagnosis.causes[0] == "overflow"
-    assert "poisoned 1.running_mean" in diagnosis.headline
+    assert "poisoned model.1.running_mean" in diagnosis.headline
     assert "sample 3" in diagnosis.headline
     assert "GradScaler" in str(diagnosis)
 

@@ -167,7 +167,7 @@ SWITCHES = {
         "model = nn.Sequential(model, nn.Linear(4, 4))\nmodel[1].weight.data *= 3e5",
         "with torch.autocast('cpu', torch.float16):\n    s = model[1](z)\n"
         "loss = F.cross_entropy(s, y)",
-        "Turn autocast off for layer 1",
+        "Turn autocast off for model.1",
         ("torch.float16)", "enabled=False)"),
     ),
 }

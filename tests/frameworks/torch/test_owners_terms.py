@@ -34,7 +34,7 @@ def test_a_value_inside_a_sequential_is_not_called_its_result():
             return h.std(-1)
 
     model = nn.Sequential(nn.Conv1d(1, 2, 3), Spread())
-    assert "the output of layer 0 has too few" in diagnosis_of(model, torch.ones(2, 1, 3)).headline
+    assert "the output of model.0 has too few" in diagnosis_of(model, torch.ones(2, 1, 3)).headline
 
 
 def test_an_item_of_a_batch_is_kept_apart_from_its_index():

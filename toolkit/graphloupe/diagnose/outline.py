@@ -37,7 +37,7 @@ def outline(evidence: Evidence, why: str) -> Diagnosis | None:
         for at, node in enumerate(ends)
     ]
     kind = number(_worst(stats[origin.id]))
-    where = f" in {path}" if (path := places.module_path(origin)) else ""
+    where = f" in {path}" if (path := places.module_path(trace.recording, origin)) else ""
     began = f"{kind} first appears in {_describe(origin)}{where}"
     if origin.given:
         began = f"{origin.label} came in holding {kind}"

@@ -22,7 +22,7 @@ _DEEPEST_INDENT = 24
 """A deeper branch continues as a tree of its own, or a chain's indents would be quadratic."""
 _SHOWN_ELEMENTS = 6
 _TOLD_BY_TYPE = ("shape", "dtype")
-_NO_SETTINGS = ("name", "module", "module_type", "view", "op")
+_NO_SETTINGS = ("name", "model", "module", "module_type", "view", "op")
 _IN_MARGIN = ("block", "depth", "inlined")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -20,12 +21,15 @@ from graphloupe.record.diagnosis import Cause, Diagnosis, Link, Reason
 from graphloupe.record.errors import UnavailableError
 from graphloupe.record.graph import Node
 from graphloupe.record.notation import listed
+from graphloupe.record.source import Source
 from graphloupe.record.steps import Step
 from graphloupe.record.traits import Trait, has
 
 HIDDEN = ", which a later op hides from the result but not from the gradient"
 _ENDS = "The evidence ends at"
 _LONG_NAME = 24
+_REFUSED = re.compile(r"the result of (\S*linalg\S+) became")
+"""The title of what linear algebra raised in place of, which the user never saw."""
 
 
 @dataclass(eq=False)
@@ -54,6 +58,8 @@ class Mask:
 
     node: Node | None
     inverted: bool = False
+    source: Source | None = None
+    """The call that applies it."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ class Trouble:
     `kind` is "not-positive-definite", "singular", "rank-deficient", "repeated-eigenvalues",
     "repeated-singular-values", "no-alignment", "one-sample", "solver-breakdown",
     "uninitialised", "poisoned-statistics", "zero-weights", "repeated-factor", "zero-magnitude",
-    "negative-determinant", "out-of-range" or "probed".
+    "negative-determinant", "out-of-range", "emptied-row", "masked-class" or "probed".
     """
 
     kind: str
@@ -129,7 +135,7 @@ class Case:
             if self.evidence.route is None:
                 raise
             last = self.clues[-1]
-            where = f" in {path}" if (path := places.module_path(last.node)) else ""
+            where = f" in {path}" if (path := places.module_path(self.recording, last.node)) else ""
             if not any(note.startswith(_ENDS) for note in self.notes):
                 name, note = self.call(last), error.fact
                 if isinstance(error, OutOfReachError):
@@ -225,11 +231,12 @@ class Case:
             return f"{turn_of_loop}, "
         if self.dialect == "graphloupe" or origin.node.given:
             return ""
-        if (path := places.module_path(origin.node)) not in said:
+        if (path := places.module_path(self.recording, origin.node)) not in said:
             parts.append(f"in {path}, ")
         if self.evidence.opened and (turn := places.iteration(origin.node)) is not None:
             parts.append(f"in iteration {turn}, ")
         behind = [clue for clue in self.swollen if clue.node.given and not clue.node.is_state]
+        behind = [clue for clue in behind if abs(self.evidence.value(clue.element)) != 1]
         # Only as long as elements are neither repeated nor summed do they keep their sample.
         size = math.prod(origin.node.shape)
         above = takewhile(lambda clue: math.prod(clue.node.shape) == size, origin.ancestry()[1:])
@@ -247,12 +254,16 @@ class Case:
         call = evidence.trace.call
         verb = "is" if math.isfinite(evidence.value(symptom)) else "became"
         headline = f"{naming.title(evidence, symptom)} {verb} {naming.figure(evidence, symptom)}"
-        headline += naming.at(symptom.at) + (f" on call {call}" if call else "")
+        headline += naming.at(symptom.at)
+        if refused := _REFUSED.match(headline):
+            headline = f"{refused[1]} raised an error"
+        headline += f" on call {call}" if call else ""
         headline += f": {self._place(self.what)}{self.what}" if self.what else ""
         if Cause.MASKED_GRADIENT in self.causes:
-            by_where = self.mask is not None and self.mask.node is not None
-            skipped = "a branch that `where`" if by_where else "an element that the result"
             headline = headline.removesuffix(HIDDEN)
+            skipped = "an element that the result"
+            if self.mask is not None and self.mask.node is not None:
+                skipped = f"a branch that {naming.selector(self.mask.source)}"
             headline += f", in {skipped} skips but its gradient does not"
         if self.because and (
             Cause.MASKED_GRADIENT not in self.causes or Cause.LOST_CONSTANT in self.causes

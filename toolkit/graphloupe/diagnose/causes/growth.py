@@ -134,7 +134,7 @@ def _estimate_root(case: Case, last: Clue) -> None:
     evidence = case.evidence
     assert evidence.route is not None
     for root in evidence.route.swelling(evidence.whole(last.node).id)[-1:]:
-        name, path = case.call(root), places.module_path(root)
+        name, path = case.call(root), places.module_path(case.recording, root)
         where = f" in {path}" if path not in name else ""
         size = number(magnitude(evidence.stats(root)))
         case.notes.append(

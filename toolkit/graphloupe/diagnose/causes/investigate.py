@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphloupe.diagnose.causes.case import HIDDEN, Case, Clue
+from graphloupe.diagnose.causes.case import HIDDEN, Case, Clue, Trouble
 from graphloupe.diagnose.causes.functions import (
     check_alignment,
     check_one_sample,
@@ -33,6 +33,7 @@ from graphloupe.record.diagnosis import Cause, lost_literal
 from graphloupe.record.graph import Node, topological
 from graphloupe.record.notation import brackets, counted, float_limits, is_float, number
 
+_DIVISIONS = ("divide", "floor_divide", "remainder")
 _SHORT_TRAIL = 8
 _MOST_REBIRTHS = 20
 
@@ -148,7 +149,7 @@ def _shut(case: Case, clue: Clue) -> None:
 
 def _empty_selection(evidence: Evidence, mean: Node) -> list[str]:
     """A clause on the earliest empty tensor behind a mean that the user's code names, if any."""
-    node = evidence.trace.node
+    node, mean = evidence.native.node, evidence.whole(mean)  # A translation drops what is empty.
     behind = topological([mean.id], lambda id: [a for a in node(id).args if 0 in node(a).shape])
     for id in behind:
         if id != mean.id and (name := naming.quote(evidence.recording, node(id))):
@@ -173,10 +174,10 @@ def _singularity(case: Case, clue: Clue, hazard: Hazard, rebirths: int) -> None:
     operands = evidence.operands(clue.element)
     formula, value = naming.formula(evidence, clue.element), naming.figure(evidence, clue.element)
     case.blame(clue, hazard.cause, f"{formula} = {value}")
+    written = naming.sides(node.source) if evidence.opened else None
     if node.phase == "backward" and not naming.is_by_hand(case.recording, node):
         case.what = f"{case.call(clue)} met {hazard.text}"
-    elif node.op in ("divide", "floor_divide", "remainder") and hazard.blame == (1,):
-        written = naming.sides(node.source) if evidence.opened else None
+    elif (node.op == "reciprocal" and written) or (node.op in _DIVISIONS and hazard.blame == (1,)):
         case.what = f"{written[0] if written else case.call(operands[0])} was divided by 0"
         case.what += f" ({written[1]})" if written else ""
         if within := re.fullmatch(r"the [a-z ]+ in ([\w.]+) was divided by 0", case.what):
@@ -313,10 +314,11 @@ def _overflow(case: Case, clue: Clue) -> None:
     case.blame(clue, Cause.OVERFLOW, f"{formula} → {naming.figure(evidence, clue.element)}")
     written = clue.node.phase != "backward" or naming.is_by_hand(case.recording, clue.node)
     short = len(formula) <= 24 and written and clue.node.op != "astype"
-    module = places.stock_module(clue.node) if clue.node.phase == "forward" else ""
+    module = places.stock_module(case.recording, clue.node) if clue.node.phase == "forward" else ""
     case.what = f"{module or (formula if short else case.call(clue))} overflowed {dtype}"
     with case.digging():
-        explain_size(case, clue)
+        if not _is_huge_literal(case, clue):
+            explain_size(case, clue)
     exact = evidence.exact(clue.element)
     if abs(exact) < largest * (1 - 1e-5):
         fact = f"A partial result of {formula} is"
@@ -326,6 +328,22 @@ def _overflow(case: Case, clue: Clue) -> None:
         fact = f"{naming.sentence(formula)} = {naming.wide_number(exact)}, which is"
     lead = f"{module or case.call(clue)} overflowed."
     case.say(clue, lead, f"{fact} beyond {dtype}'s {number(largest)}.{_extent(case, clue)}")
+
+
+def _is_huge_literal(case: Case, clue: Clue) -> bool:
+    """Blame a literal that a kernel holds in a wider dtype, and that its result cannot hold."""
+    evidence, dtype = case.evidence, clue.node.dtype
+    inside = evidence.operands(clue.element)[0] if clue.node.op == "astype" else clue.element
+    if not evidence.opened or evidence.node(inside).op not in ("add", "subtract", "multiply"):
+        return False
+    for operand in (through_copies(evidence, each) for each in evidence.operands(inside)):
+        node, value = evidence.node(operand), evidence.value(operand)
+        if node.op == "constant" and not node.shape and abs(value) > float_limits(dtype)[2]:
+            literal = case.add(operand, case.add(inside, clue))
+            case.blame(literal, Cause.LOST_CONSTANT, f"beyond {dtype}")
+            case.because.append(f"the literal {number(value)} is beyond {dtype}")
+            return True
+    return False
 
 
 def _extent(case: Case, clue: Clue) -> str:
@@ -364,7 +382,9 @@ def _turn(case: Case, clue: Clue) -> None:
         case.what = f"{formula} is NaN"
         whole = evidence.whole(clue.node)
         function = naming.function_name(whole)
-        if whole.id != clue.node.id or (evidence.opened and function != naming.op_name(whole)):
+        is_a_step = whole.id != clue.node.id or function != naming.op_name(whole)
+        is_plain = function in (clue.node.op, "addmm", "mm", "bmm")
+        if evidence.opened and is_a_step and not is_plain:
             case.what += f" inside {function}"
         fill = case.evidence.node(path_from(evidence, clue.element)[-1])
         written = fill.source if fill.op == "constant" else None
@@ -385,6 +405,7 @@ def _emptied_row(case: Case, maximum: Clue) -> None:
         function = naming.function_name(maximum.node)
         if case.evidence.value(case.origin.element) == -math.inf:
             case.what += f" across a whole row that {function} reads"
+        case.trouble = case.trouble or Trouble("emptied-row", maximum.node)
         case.say(maximum, "Every element of the row became −Inf,", f"so {function} has no answer.")
 
 

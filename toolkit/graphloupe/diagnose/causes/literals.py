@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from graphloupe.diagnose.causes.case import Case, Clue, Trouble
@@ -32,11 +33,33 @@ def explain_literal(case: Case, clues: Sequence[Clue]) -> None:
         return
     fact = f"{case.element_name(test)} is {naming.figure(evidence, test.element)}"
     detail = f" ({naming.formula(evidence, test.element)})" if test.node.args else ""
-    case.what = f"`where` chose the literal {value}"
+    is_fill = naming.function_name(choice.node).startswith("masked_fill")
+    case.what = chosen = f"`{'masked_fill' if is_fill else 'where'}` chose the literal {value}"
     case.because.append(fact + detail)
     if test.node.op in ("equal", "not_equal"):
         _tested_zero(case, test)
-    case.say(choice, f"`where` chose the literal {value},", f"as {fact}{detail}.")
+    case.say(choice, f"{chosen},", f"as {fact}{detail}.")
+    _masked_class(case, choice)
+
+
+def _masked_class(case: Case, choice: Clue) -> None:
+    """Say why a cross-entropy read a class whose score a mask had made −Inf."""
+    inside = [
+        clue
+        for clue in choice.ancestry()
+        if clue.node.source and re.search("cross_?entropy|nll", clue.node.source.via or "", re.I)
+    ]
+    if not inside or case.dialect != "torch" or not case.evidence.opened:
+        return
+    name = inside[0].node.source and inside[0].node.source.via
+    if any(case.evidence.whole(clue.node).label.startswith("nll_loss") for clue in inside):
+        why = "the target is that very class"
+    else:
+        why = "label smoothing or a soft target gives every class a share"
+        case.trouble = Trouble("masked-class", inside[0].node)
+    case.what += f" for a class that {name} reads"
+    case.because.append(why)
+    case.say(inside[0], f"{name} reads that −Inf,", f"as {why}.")
 
 
 def _out_of_range(case: Case, choice: Clue, test: Clue) -> None:
@@ -46,7 +69,9 @@ def _out_of_range(case: Case, choice: Clue, test: Clue) -> None:
     given = case.add(through_copies(evidence, index), test)
     name, value = case.element_name(given), naming.figure(evidence, given.element)
     source = choice.node.source
-    reader = places.stock_module(choice.node) or (source and source.via) or "indexing"
+    reader = (
+        places.stock_module(case.recording, choice.node) or (source and source.via) or "indexing"
+    )
     limit = (
         f"beyond the last, {evidence.scalar(bound)}" if test.node.op == "less_equal" else "below 0"
     )

@@ -315,10 +315,10 @@ def _masked_gradient(case: Case, clue: Clue, zero: Element) -> bool:
     written = Element(forward.args[0], condition.at)
     same_shape = evidence.node(written).shape == evidence.node(condition).shape
     taken = bool(evidence.value(written if same_shape else condition))
-    case.mask = Mask(evidence.trace.node(forward.args[0]), inverted=taken)
+    case.mask = Mask(evidence.trace.node(forward.args[0]), taken, forward.source)
     case.say(
         end,
-        "The gradient went through a branch that `where` did not take.",
+        f"The gradient went through a branch that {naming.selector(forward.source)} did not take.",
         f"That branch gets the gradient 0, but {naming.formula(evidence, clue.element)} is NaN.",
     )
     return True

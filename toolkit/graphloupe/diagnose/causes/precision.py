@@ -82,7 +82,9 @@ def _to_saturation(evidence: Evidence, element: Element) -> list[Element]:
             continue
         if _saturates(evidence, path[-1]):
             return path
-        linear = terms.how in ("copy", "pick") or node.op in _LINEAR
+        # The norm of a saturated value times a unit vector is 1 for the same reason.
+        in_a_norm = node.op in ("sqrt", "sum") and "norm" in naming.function_name(node)
+        linear = terms.how in ("copy", "pick") or node.op in _LINEAR or in_a_norm
         if linear and len(paths) < _MOST_SEARCHED:
             value = evidence.value(path[-1])
             wanted = (lambda v, v0=value: v == v0) if terms.how == "pick" else np.isfinite
@@ -162,9 +164,20 @@ def _locate(case: Case, start: Clue, true: Real) -> None:
     formula = naming.formula(evidence, cancelled.element, 8)
     result = naming.figure(evidence, cancelled.element)
     case.blame(cancelled, Cause.CANCELLATION, f"{result}, not {number(wanted)}")
-    case.because.append(f"{case.call(cancelled)} lost its digits to cancellation")
+    case.because.append(_loss_of_digits(case, cancelled, clue, shown))
     text = f"{naming.sentence(formula)} gave {result}; with more precision it is {number(wanted)}."
     case.say(cancelled, "A subtraction cancelled its digits.", text)
+
+
+def _loss_of_digits(case: Case, cancelled: Clue, root: Clue, shown: tuple[str, str]) -> str:
+    """The cause of a cancellation: the one rounding that left exactly 0, if there is such a one."""
+    evidence, node = case.evidence, root.node
+    if evidence.value(cancelled.element) == 0:
+        if node.op == "constant" and not node.shape and evidence.value(root.element):
+            return f"the literal {shown[0]} is {shown[1]} in {node.dtype}"
+        if node.op in _SATURATING and abs(evidence.value(root.element)) == 1:
+            return f"{naming.formula(evidence, root.element)} rounds to {shown[1]} in {node.dtype}"
+    return f"{case.call(cancelled)} lost its digits to cancellation"
 
 
 def _apart(true: Real | None, actual: float) -> tuple[str, str]:

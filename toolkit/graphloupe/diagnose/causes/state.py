@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from graphloupe.diagnose.causes.case import Case, Clue, Trouble
-from graphloupe.diagnose.wording import naming
+from graphloupe.diagnose.wording import naming, places
 from graphloupe.record.diagnosis import Cause
 from graphloupe.record.graph import Node
 from graphloupe.record.notation import float_limits, is_float, listed, number
@@ -79,12 +79,17 @@ def check_running_statistics(case: Case) -> None:
     if case.dialect == "jax":  # The step returns them.
         titles = (title.removeprefix("the new ") for title in evidence.native.titles)
         running = dict(zip(graph.results, titles, strict=True))
-    running = {id: name for id, name in running.items() if _RUNNING.search(name)}
-    spoilt = [id for id in running if not evidence.stats(graph[id]).finite]
+    scaled = any("non_finite_check" in node.label for node in graph)
+    spoilt = [
+        id
+        for id, name in running.items()
+        # Whatever the forward pass writes is beyond the scaler's reach, as a codebook's average is.
+        if _RUNNING.search(name) or (scaled and graph[id].phase == "forward")
+        if not evidence.stats(graph[id]).finite
+    ]
     if not spoilt or case.origin.node.phase != "forward":
         return
-    names = [running[id] for id in spoilt]
-    scaled = any("non_finite_check" in node.label for node in graph)
+    names = [places.in_model(case.recording, running[id]) for id in spoilt]
     text = "They are updated in the forward pass, and every later evaluation reads them."
     if scaled:
         text = f"GradScaler skips the optimizer's step, but does not protect them. {text}"

@@ -27,6 +27,7 @@ from graphloupe.record.steps import Step
 from graphloupe.record.traits import Trait, has
 
 _MOST_CLUES = 2_000
+_LONGEST_FORMULA = 6
 _KEEPS_COMPLEX_ZERO = ("mul", "conj", "conj_physical", "clone")
 
 
@@ -139,7 +140,7 @@ def _truly_zero(case: Case, clue: Clue) -> None:
             case.trouble = Trouble("zero-weights", clue.node)
     else:
         fact = f"{case.element_name(clue)} is {'False' if clue.node.dtype == BOOL else 0}"
-        if (given := named_operand(case, clue)) is not None:
+        if (given := named_operand(case, clue) or _variable_behind(case, clue)) is not None:
             fact = f"{case.element_name(given)} is {naming.figure(evidence, given.element)}"
         if len(set(ends)) > 1:
             fact = f"every term of the {_fold_name(evidence, above[at])} is 0 (in one, {fact})"
@@ -198,6 +199,25 @@ def named_operand(case: Case, clue: Clue) -> Clue | None:
     operands = [through_copies(evidence, each) for each in evidence.operands(clue.element)]
     tensors = [each for each in operands if evidence.node(each).op != "constant"]
     return case.add(tensors[0], clue) if len(tensors) == 1 and evidence.opened else None
+
+
+def _variable_behind(case: Case, clue: Clue) -> Clue | None:
+    """For a formula of one variable and literals, as `n − 1` or `1 − 0.9**t`, that variable."""
+    evidence, path = case.evidence, [clue.element]
+    while evidence.opened and len(path) <= _LONGEST_FORMULA:
+        node = evidence.node(path[-1])
+        if not node.args or (naming.quote(case.recording, node) or "").isidentifier():
+            return case.extend(path[1:], clue) if path[1:] else None
+        if evidence.terms(path[-1]).how not in ("apply", "copy"):
+            return None
+        operands = evidence.operands(path[-1])
+        tensors = [
+            x for x in operands if evidence.node(through_copies(evidence, x)).op != "constant"
+        ]
+        if len(tensors) != 1:
+            return None
+        path += tensors
+    return None
 
 
 def _fold_name(evidence: Evidence, clue: Clue) -> str | None:

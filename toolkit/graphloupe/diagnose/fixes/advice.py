@@ -18,6 +18,22 @@ def other_advice(case: Case) -> list[Fix]:
     return [Fix(text, False, outcome=_BEFORE_THE_CALL)] if text else []
 
 
+def kept_logits(case: Case) -> list[Fix]:
+    """Advice for the logarithm of a sigmoid that saturated in another function or layer."""
+    origin, source = case.origin.node, case.origin.node.source
+    spoilt = (clue for clue in case.clues if {Cause.ROUNDING, Cause.UNDERFLOW} & {*clue.causes})
+    sigmoid = next((clue for clue in spoilt if clue.node.op == "sigmoid"), None)
+    if sigmoid is None or origin.op not in ("log", "log1p") or case.dialect == "graphloupe":
+        return []
+    of_p, of_rest = (code(apply("log_sigmoid", X), case.dialect, each) for each in ("s", "-s"))
+    text = (
+        f"To keep the gradient, leave out the sigmoid that makes {case.call(sigmoid)}. With its "
+        f"input s, write {of_p} for log(p), and {of_rest} for log(1 − p)."
+    )
+    outcome = "It takes more than one edit, so it was not tried."
+    return [Fix(text, False, source=source, outcome=outcome)]
+
+
 def _initialisation(case: Case) -> str | None:
     """How to start a tensor whose first values are at fault."""
     kind = case.trouble.kind if case.trouble else None
@@ -33,6 +49,12 @@ def _initialisation(case: Case) -> str | None:
         )
     if case.mask and Cause.BAD_INPUT in case.causes and case.origin.node.is_state:
         return f"Fill the unused part of {case.call(case.origin)} with zeros when you make it."
+    stored = next((clue for clue in case.clues if clue.node.is_state), None)
+    if stored and case.causes == [Cause.DOMAIN] and case.call(stored) in "".join(case.because):
+        return (
+            f"Put {case.call(stored)} back in range where it is loaded or updated. If it is "
+            "learnt, learn its logarithm instead."
+        )
     if case.trouble and kind == "out-of-range":
         return (
             f"Keep {case.call(case.trouble.node)} within range: enlarge the table or the number of "

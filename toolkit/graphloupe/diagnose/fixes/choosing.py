@@ -8,12 +8,12 @@ from dataclasses import replace
 from itertools import chain, islice, product
 
 from graphloupe.diagnose.causes.case import Case
-from graphloupe.diagnose.fixes.advice import other_advice
+from graphloupe.diagnose.fixes.advice import kept_logits, other_advice
 from graphloupe.diagnose.fixes.edges import (
     capped_exponent,
     inside_the_support,
     off_the_edge,
-    without_the_zeros,
+    without_the_poles,
 )
 from graphloupe.diagnose.fixes.editing import Family, Proposal, Verdict, is_native
 from graphloupe.diagnose.fixes.forms import shifted_exponent, sum_of_logs, two_pass_variance
@@ -94,6 +94,8 @@ class _Search:
         verified = [*self._verified, *self._weak][:_MOST_FIXES]
         if not verified:
             self._advice += other_advice(case)
+        if all(fix.changes_maths for fix in verified):
+            self._advice += kept_logits(case)
         self._advice += self._untried[:1]
         for verdict in self._harmful[:1]:
             case.notes.append(f"Not recommended, as {verdict.harm}: {verdict.fix.text}")
@@ -262,7 +264,7 @@ def _bounds(case: Case) -> Iterator[Proposal]:
     """Bounds and epsilons: those in the user's own file, and then those in a library's."""
     edges = (each for each in off_the_edge(case) if each.changes_maths)
     later = []
-    for proposal in chain(edges, inside_the_support(case), without_the_zeros(case)):
+    for proposal in chain(edges, inside_the_support(case), without_the_poles(case)):
         if proposal.in_a_copy:
             later.append(proposal)
         else:

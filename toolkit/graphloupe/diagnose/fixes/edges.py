@@ -18,18 +18,20 @@ from graphloupe.diagnose.fixes.editing import (
     is_native,
     reassigning,
     retyping,
+    retyping_all,
+    users,
     written_nodes,
 )
 from graphloupe.diagnose.fixes.literals import small_literal
 from graphloupe.diagnose.fixes.rewording import in_library, part_for, typed_operand
-from graphloupe.diagnose.fixes.syntax import Site, is_literal, site_of
+from graphloupe.diagnose.fixes.syntax import Site, is_literal, is_variable, site_of
 from graphloupe.diagnose.search.evidence import Element, reads_data
-from graphloupe.diagnose.wording import naming
+from graphloupe.diagnose.wording import naming, places
 from graphloupe.diagnose.wording.printing import atom, code, typed
 from graphloupe.ir.dtypes import cast
 from graphloupe.ir.op import OPS
 from graphloupe.record.diagnosis import Cause
-from graphloupe.record.edits import Expression, Named, X, apply
+from graphloupe.record.edits import Expression, Named, Setting, X, apply
 from graphloupe.record.graph import Node, topological
 from graphloupe.record.notation import DType, epsilon, float_limits, is_float
 from graphloupe.record.source import Source
@@ -38,6 +40,7 @@ from graphloupe.record.traits import Trait, has
 _USUAL_EPSILON = 1e-6
 _USUAL_CAP = 10
 _DEEPEST = 8
+_MANY = 8
 _AT_AN_EDGE = ("zero-magnitude", "probed")
 
 
@@ -53,7 +56,11 @@ def off_the_edge(case: Case) -> Iterator[Proposal]:
     position = int(node.op == "divide") if backward else hazard.blame[0]
     operand = case.recording.written[node.args[position]]
     divides = (node.op, position) in (("divide", 1), ("reciprocal", 0), ("power", 0))
-    if divides and (is_count(case.evidence, operand) or _is_length(case, node, operand)):
+    if divides and (from_one := _counted_from_one(case, node, position)):
+        yield from_one
+        return
+    counted = _less_a_correction(case, operand)
+    if divides and (is_count(case.evidence, counted) or _is_length(case, node, counted)):
         yield around_operand(case, node, position, apply("maximum", X, 1), changes_maths=True)
     if not reads_data(case.recording.written, operand.id):
         # Sizes and literals alone put it there, and no epsilon added to a tensor makes that right.
@@ -79,8 +86,11 @@ def off_the_edge(case: Case) -> Iterator[Proposal]:
         yield propose(_clipped(low + margin, high - margin, node.dtype))
         return
     tiny = small_literal(node.dtype) if low == 0 else margin
-    if suspect and low == 0:
+    if suspect and low <= 0:
         yield from _made_positive(case, node, position)
+    stats = case.evidence.stats(case.origin.node)
+    if suspect and _MANY <= stats.size == stats.nan:
+        return  # A bound would leave nothing of the values.
     # A difference that is 0 now may round to below 0 next time, where an added epsilon is no help.
     may_cross = operand.op == "subtract" and domain is not None and low == 0
     if outside:
@@ -94,7 +104,9 @@ def off_the_edge(case: Case) -> Iterator[Proposal]:
     for size in (tiny, _USUAL_EPSILON) if is_native(case) and tiny < _USUAL_EPSILON else (tiny,):
         shifted = apply("add", X, size)
         is_norm = node.source and node.source.caller and _never_negative(case, operand)
-        shifts = [propose(apply("maximum", X, size) if is_norm and divides else shifted)]
+        shift = "maximum" if is_norm and divides else "add"
+        near, far = (propose(apply(shift, X, each)) for each in (size, size * 100))
+        shifts = [_with_farther(case, near, far)]
         if operand.op == "sqrt":
             # Under the root, an epsilon also keeps the root's own gradient finite.
             by_hand = operand.source is not None and not in_library(operand)
@@ -103,6 +115,43 @@ def off_the_edge(case: Case) -> Iterator[Proposal]:
         yield from shifts
         for root in (operand, node):
             yield from _under_the_root(case, root, size)
+
+
+def _with_farther(case: Case, near: Proposal, far: Proposal) -> Proposal:
+    """Pair a bound on data with a wider one, if no layer stands between the data and the loss."""
+    onward = (clue.node for clue in case.origin.ancestry() if clue.node.phase == "forward")
+    is_direct = not any(node.op in ("matmul", "conv2d", "foreign") for node in onward)
+    return replace(near, farther=far.changes) if near.moves_data and is_direct else near
+
+
+def _less_a_correction(case: Case, divisor: Node) -> Node:
+    """The n of a divisor n − 1; any other divisor itself."""
+    graph, node = case.recording.written, divisor
+    while has(node.op, Trait.CAST | Trait.LAYOUT):
+        node = graph[node.args[0]]
+    corrected = node.op == "subtract" and graph[node.args[1]].attrs.get("written") == 1
+    return graph[node.args[0]] if corrected else divisor
+
+
+def _counted_from_one(case: Case, node: Node, position: int) -> Proposal | None:
+    """For a bias correction 1 − β ** t at t = 0, count the steps from 1. No epsilon mends that."""
+    found = typed_operand(case.recording, node, position) if is_native(case) else None
+    divisor = found and (found[1].definition() or found[1])
+    match divisor and divisor.code:
+        case ast.BinOp(ast.Constant(1), ast.Sub(), ast.BinOp(_, ast.Pow(), exponent)) if divisor:
+            count = divisor.text_of(exponent)
+        case _:
+            return None
+    if Cause.ROUNDING in case.causes or not is_variable(exponent):
+        return None
+    powers = [
+        (divisor.at(each), divisor.at(each).replacing(each.right, f"{count} + 1"))
+        for each in ast.walk(divisor.function)
+        if isinstance(each, ast.BinOp) and isinstance(each.op, ast.Pow)
+        if divisor.text_of(each.right) == count
+    ]
+    wording = f"write ({count} + 1) in place of each exponent {count}, so that steps count from 1"
+    return retyping_all(case, powers, wording)
 
 
 def _floored_number(case: Case, node: Node, position: int) -> Iterator[Proposal]:
@@ -172,15 +221,35 @@ def _made_positive(case: Case, node: Node, position: int) -> Iterator[Proposal]:
     by_layer = made.op == "add" and any(graph[id].op == "matmul" for id in made.args)
     if not is_native(case) or not (by_layer or made.is_state or made.op == "matmul"):
         return
+    positive, purpose = apply("softplus", X), ": nothing else keeps it positive"
+    if made.is_state and case.dialect == "torch":
+        yield from _parametrized(case, made, purpose)
     if (found := typed_operand(case.recording, node, position)) is None:
         return
     site, part = found
-    positive = apply("softplus", X)
-    purpose = ": nothing else keeps it positive"
-    if isinstance(part.code, ast.Name):
+    if isinstance(part.code, ast.Name) and part.assignments(part.text):
         yield from _at_its_source(case, part, positive, purpose)
+    elif len(readings := part.readings()) > 1:
+        # A reader that still saw the raw value would be paid for driving it below 0.
+        new = code(positive, case.dialect, part.text)
+        wording = f"write {new} in place of each {part.text}{purpose}"
+        yield retyping_all(case, [(each, new) for each in readings], wording)
     else:
         yield replace(around_part(case, site, part, positive, purpose), changes_maths=True)
+
+
+def _parametrized(case: Case, weight: Node, purpose: str) -> Iterator[Proposal]:
+    """Make every reader of a module's parameter see it through softplus."""
+    trace, (path, _, name) = case.evidence.native, weight.label.rpartition(".")
+    is_learnt = weight.id in trace.graph.updates or f"{weight.label}.grad" in trace.titles
+    if is_learnt and any(node.attrs.get("module") == path for node in trace.graph):
+        module = places.in_model(case.recording, path) or places.model_name(case.recording)
+        text = (
+            "Call torch.nn.utils.parametrize.register_parametrization("
+            f'{module}, "{name}", torch.nn.Softplus()){purpose}.'
+        )
+        setting = Setting("parametrization", weight.label, "softplus")
+        yield Proposal(text, users(case.origin.node.source), changes_maths=True, changes=(setting,))
 
 
 def _at_its_source(
@@ -215,34 +284,47 @@ def inside_the_support(case: Case) -> Iterator[Proposal]:
     for element in _given_at_an_edge(case) if poles.intersection(case.causes) else ():
         given = case.evidence.node(element)
         positive, margin = _never_negative(case, given), _margin(given.dtype)
+        least = max(small_literal(given.dtype), _USUAL_EPSILON)
         if case.evidence.value(element):
-            new = _clipped(margin if positive else margin - 1, 1 - margin, given.dtype)
-        elif positive:
-            new = apply("maximum", X, max(small_literal(given.dtype), _USUAL_EPSILON))
+            gaps = (margin, min(margin * 100, 0.25))
+            bounds = [_clipped(gap if positive else gap - 1, 1 - gap, given.dtype) for gap in gaps]
         else:
-            new = apply("add", X, max(small_literal(given.dtype), _USUAL_EPSILON))
-        site, made = called or site_of(node.source), site_of(given.source) if given.args else None
-        found = []
-        if site and (part := part_for(case.recording, site, given)):
-            found.append(around_part(case, site, part, new))
-        if made is not None and isinstance(made.code, ast.expr):
-            found.append(retyping(case, made, code(new, case.dialect, made.text)))
-        is_data = _is_given_data(case, case.evidence.whole(given))
-        yield from (replace(each, changes_maths=True, moves_data=is_data) for each in found)
+            bounds = [
+                apply("maximum" if positive else "add", X, gap) for gap in (least, least * 100)
+            ]
+        for near, far in zip(*(_passed_as(case, given, each) for each in bounds), strict=True):
+            yield _with_farther(case, near, far)
 
 
-def without_the_zeros(case: Case) -> Iterator[Proposal]:
-    """Leave data of 0 out of a log-likelihood, if no bound can keep it in."""
+def _passed_as(case: Case, given: Node, new: Expression) -> list[Proposal]:
+    """Change a library function's argument where it is passed, or else where it is made."""
+    source = case.origin.node.source
+    site = site_of(source and source.caller) or site_of(source)
+    made, found = site_of(given.source) if given.args else None, []
+    if site and (part := part_for(case.recording, site, given)):
+        found.append(around_part(case, site, part, new))
+    if made is not None and isinstance(made.code, ast.expr):
+        found.append(retyping(case, made, code(new, case.dialect, made.text)))
+    is_data = _is_given_data(case, case.evidence.whole(given))
+    return [replace(each, changes_maths=True, moves_data=is_data) for each in found]
+
+
+def without_the_poles(case: Case) -> Iterator[Proposal]:
+    """Leave data of 0 or 1 out of a log-likelihood, if no bound can keep it in."""
     site = site_of(case.origin.node.source) if is_native(case) else None
     if site is None or site.callee not in ("log", "log_prob") or not site.operands:
         return
-    given = (clue.element for clue in case.clues if clue.node.op == "input")
-    if Cause.DIVISION_BY_ZERO in case.origin.causes and 0 in map(case.evidence.value, given):
+    given = {case.evidence.value(clue.element) for clue in case.clues if clue.node.op == "input"}
+    for element in _given_at_an_edge(case) if site.callee == "log_prob" else ():
+        if _is_given_data(case, case.evidence.node(element)):  # It was computed from the data.
+            given.add(case.evidence.value(element))
+    pole = 1 if site.callee == "log_prob" and 0 not in given else 0
+    if Cause.DIVISION_BY_ZERO in case.origin.causes and pole in given:
         data = site.at(site.operands[-1])
-        keep = Named(None, f"{atom(data.text)} != 0")
+        keep = Named(None, f"{atom(data.text)} != {pole}")
         inside = code(apply("where", keep, X, 0.5), case.dialect, data.text)
         new = code(apply("where", keep, X, 0), case.dialect, site.replacing(data.code, inside))
-        purpose = ", so that the zeros, which it cannot score, are left out"
+        purpose = f", so that the {('zeros', 'ones')[pole]}, which it cannot score, are left out"
         yield retyping(case, site, new, purpose, changes_maths=True)
 
 

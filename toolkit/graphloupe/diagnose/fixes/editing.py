@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from graphloupe.diagnose.causes.case import Case
@@ -39,6 +39,8 @@ class Proposal:
     """For a bound on invalid values, the same bound farther from the pole."""
     moves_data: bool = False
     """It moves the call's own data off a pole, where a loss may have no floor."""
+    farther: tuple[Change, ...] = ()
+    """The changes that move that data farther, which show where the loss is heading."""
     warning: str = ""
     """What to add if it works."""
     full_text: str = ""
@@ -101,6 +103,16 @@ def retyping(
     plain = plain and len(site.text) > _SHORT
     proposal = _writing(case, site, text, purpose, site.line, quoting=not plain)
     return replace(proposal, changes_maths=changes_maths)
+
+
+def retyping_all(case: Case, edits: Sequence[tuple[Site, str]], wording: str) -> Proposal:
+    """Propose new text for several pieces of one function, in one sentence."""
+    first = edits[0][0]
+    text = f"On {naming.lines([site.line for site, _ in edits])}, {wording}."
+    if in_a_copy := is_installed(first.source.file):
+        text = rewritten(case, first, wording)
+    changes = tuple(site.retyped(new) for site, new in edits)
+    return Proposal(text, users(first.line), None, True, changes=changes, in_a_copy=in_a_copy)
 
 
 def _writing(

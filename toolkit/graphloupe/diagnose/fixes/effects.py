@@ -13,6 +13,7 @@ from graphloupe.record.trace import Readings
 
 _NOTICEABLE = 0.1
 """A gradient counts if it is this share of its tensor's largest. The rest may be rounding."""
+NEAR_ZERO = 1e-6
 _FAINT_TENSOR = 1e-3
 """A tensor of gradients that is truly 0 holds only noise, far below the largest of the others."""
 
@@ -27,27 +28,41 @@ class Effect(NamedTuple):
     """The name of a gradient that points the other way with the fix."""
     whole: bool
     """Whether float64 was finite throughout, so that the errors are those of the whole call."""
+    gaps: Mapping[str, float]
+    """The largest absolute errors, by what a sentence calls the values."""
 
     def __str__(self) -> str:
         errors = {"the loss": self.loss, "the gradients": self.gradients}
         if self.loss is None and self.gradients is None:
             errors = {"the results": self.outputs}
-        parts = [f"{name} by {_percent(each)}" for name, each in errors.items() if each is not None]
+        known = {name: error for name, error in errors.items() if error is not None}
+        parts = [f"{name} by {_amount(error, self.gaps[name])}" for name, error in known.items()]
         return f"Against float64, it moves {' and '.join(parts)}." if parts and self.whole else ""
 
 
 def effect_of(fixed: Readings, truth: Readings) -> Effect:
     """Compare a fixed call with the original one in float64."""
-    loss = None
-    if fixed.loss is not None and truth.loss is not None:
-        loss = _error({"": np.array([fixed.loss])}, {"": np.array([truth.loss])})
-    gradients = _error(fixed.gradients, truth.gradients)
-    outputs = _error(fixed.outputs, truth.outputs)
+    sides = {
+        "the loss": (_loss(fixed), _loss(truth)),
+        "the gradients": (fixed.gradients, truth.gradients),
+        "the results": (fixed.outputs, truth.outputs),
+    }
+    loss, gradients, outputs = (_error(*each) for each in sides.values())
+    gaps = {name: _gap(*each) for name, each in sides.items()}
     arrays = (*truth.gradients.values(), *truth.outputs.values(), np.array(truth.loss or 0))
     whole = all(np.isfinite(each).all() for each in arrays)
     # A loss that is not finite in float64 too has no true gradient, whatever autograd makes of it.
     turned = _turned(fixed.gradients, truth.gradients) if math.isfinite(truth.loss or 0) else None
-    return Effect(loss, gradients, outputs, turned, whole)
+    return Effect(loss, gradients, outputs, turned, whole, gaps)
+
+
+def _loss(readings: Readings) -> dict[str, Array]:
+    return {} if readings.loss is None else {"": np.array([readings.loss])}
+
+
+def _gap(fixed: Mapping[str, Array], truth: Mapping[str, Array]) -> float:
+    gaps = (float(np.abs(new - true).max()) for new, true in _pairs(fixed, truth).values())
+    return max(gaps, default=0.0)
 
 
 def _pairs(
@@ -104,5 +119,8 @@ def reward(fixed: Readings, milder: Readings) -> str | None:
     return None
 
 
-def _percent(error: float) -> str:
+def _amount(error: float, gap: float) -> str:
+    """A relative error; or the absolute one, where values near 0 make the other mean nothing."""
+    if error >= 0.1 and gap < NEAR_ZERO:
+        return f"{number(gap, 2)} (near 0)"
     return "under 0.01%" if error < 1e-4 else f"{number(100 * error, 2)}%"

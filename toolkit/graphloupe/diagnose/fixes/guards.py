@@ -42,11 +42,23 @@ def guard(case: Case) -> Iterator[Proposal]:
         safe_values = [_harmless(node.op) for node, _ in targets[:1]]
     purpose = ", so that the masked elements never become NaN or Inf"
     for node, position in targets[:1]:
+        if triangle := _triangle(case):
+            yield replace(
+                around_operand(case, node, position, triangle, purpose), only_bad_elements=True
+            )
         for safe in safe_values:
             guarded = partial(_guarded, case, mask, safe)
             if (new := guarded(node)) is not X:
                 proposal = around_operand(case, node, position, new, purpose, varying=guarded)
                 yield replace(proposal, only_bad_elements=True)
+
+
+def _triangle(case: Case) -> Expression | None:
+    """The `tril` or `triu` that masks a result, to go round an operand: it has no mask to reuse."""
+    site = site_of(case.mask.source) if case.mask and is_native(case) else None
+    if site is None or site.callee not in ("tril", "triu") or not site.operands:
+        return None
+    return Named(None, site.replacing(site.operands[0], "_masked_").replace("_masked_", "{x}"))
 
 
 def _as_written(case: Case, mask: Node) -> Node:

@@ -13,7 +13,14 @@ import numpy as np
 
 from graphloupe.diagnose.causes.case import Case, Clue
 from graphloupe.diagnose.causes.masks import through_copies
-from graphloupe.diagnose.fixes.editing import Proposal, instruction, is_native, repeats, retyping
+from graphloupe.diagnose.fixes.editing import (
+    Proposal,
+    instruction,
+    is_native,
+    reassigning,
+    repeats,
+    retyping,
+)
 from graphloupe.diagnose.fixes.rewording import in_library
 from graphloupe.diagnose.fixes.switches import as_option
 from graphloupe.diagnose.fixes.syntax import Site, is_infinity, is_variable, site_of
@@ -39,14 +46,19 @@ def representable_literal(case: Case) -> Iterator[Proposal]:
     node, became = clue.node, case.evidence.value(clue.element)
     if became == 0 and node.shape:
         return
-    size = small_literal(node.dtype) if became == 0 else _large(node.dtype)
+    # A kernel may hold a huge literal in a wider dtype, and lose it only in its result.
+    dtype = case.origin.node.dtype if became and math.isfinite(became) else node.dtype
+    size = small_literal(dtype) if became == 0 else _large(dtype)
     value = math.copysign(size, became if node.shape else as_written(node))
-    yield _replace_literal(case, clue, value, f", which {node.dtype} can hold")
+    yield _replace_literal(case, clue, value, f", which {dtype} can hold")
 
 
 def finite_fill(case: Case) -> Iterator[Proposal]:
     """Replace a mask's Inf, which was turned into NaN, with a large finite number."""
     if Cause.INDETERMINATE not in case.origin.causes and Cause.ALL_MASKED not in case.causes:
+        return
+    if pooled := _empty_pool(case):
+        yield pooled
         return
     for clue in chain(case.clues, _chosen_fills(case)):
         node, value = clue.node, case.evidence.value(clue.element)
@@ -58,6 +70,23 @@ def finite_fill(case: Case) -> Iterator[Proposal]:
             effect = _EVENLY if Cause.ALL_MASKED in case.causes else ""
             yield _replace_literal(case, clue, math.copysign(_large(node.dtype), value), effect)
             return
+
+
+def _empty_pool(case: Case) -> Proposal | None:
+    """Make the maximum of nothing 0, where it is a feature. A finite fill would be a huge one."""
+    clue = case.blamed(Cause.ALL_MASKED)
+    if clue is None or clue.node.op != "max" or case.origin.node.op == "subtract":
+        return None  # What a softmax subtracts is no feature.
+    site = site_of(clue.node.source) if is_native(case) else None
+    if site is None or site.callee not in ("max", "amax"):
+        return None
+    match site.statement:
+        case ast.Assign([ast.Name(name), *_] | [ast.Tuple([ast.Name(name), *_])]):
+            zeroed = apply("where", apply("isneginf", X), 0, X)
+            purpose = ", so that a fully masked row gives 0"
+            added = reassigning(case, site.at(site.statement), name, zeroed, purpose)
+            return added and replace(added, changes_maths=True)
+    return None
 
 
 def _chosen_fills(case: Case) -> Iterator[Clue]:

@@ -12,6 +12,7 @@ from graphloupe.diagnose.fixes.matrices import DEGENERATE
 from graphloupe.diagnose.fixes.widening import PRECISION
 from graphloupe.diagnose.search.evidence import Evidence
 from graphloupe.diagnose.search.faults import find_faults
+from graphloupe.diagnose.wording import places
 from graphloupe.ir.dtypes import is_half
 from graphloupe.record.edits import Change, Extent, Recast, Retyped
 from graphloupe.record.errors import Error, UnavailableError
@@ -23,6 +24,7 @@ _LARGE = 256 << 20
 """A call whose values take more bytes than this, in all, is run again as seldom as can be."""
 _HUGE = 1e8
 _MOST_LINES = 12
+_DATA_REWARDED = "it rewards data on the pole: the loss falls without limit as the bound nears it"
 
 
 class NativeTrials:
@@ -68,22 +70,19 @@ class NativeTrials:
             if not self.large:
                 self._unfinished[proposal.changes] = trial
             return None
-        milder = proposal.milder and self._run(proposal.milder.changes)
-        if milder and (reward := effects.reward(trial.readings, milder.readings)):
-            return Verdict.harmful(proposal, reward)
-        before = self._run([]) if proposal.moves_data else None
-        if before and before.readings.loss == -math.inf:
-            harm = "it rewards data on the pole: the loss falls without limit as the bound nears it"
+        if harm := self._reward(proposal, trial.readings):
             return Verdict.harmful(proposal, harm)
         remarks = [trial.remark, proposal.warning]
         rough = False
         if (truth := self._truth(proposal) or self._unchanged(proposal)) is not None:
             effect = effects.effect_of(trial.readings, truth)
             if effect.turned and self._has_true_gradient():
-                return Verdict.harmful(proposal, f"it turns the gradient of {effect.turned} round")
+                name = places.in_model(self._case.recording, effect.turned)
+                return Verdict.harmful(proposal, f"it turns the gradient of {name} round")
             rough = not self._keeps_its_claim(proposal, effect)
             if rough and not self._is_exact(proposal, truth):
                 return None
+            rough = rough and max(effect.gaps.values()) >= effects.NEAR_ZERO
             remarks.append(str(effect))
         largest = effects.largest_gradient(trial.readings)
         if weak := proposal.changes_maths and largest >= _HUGE:
@@ -92,9 +91,27 @@ class NativeTrials:
             remarks.append(f"But it leaves a loss of {number(trial.readings.loss)}.")
         return Verdict(proposal.fix(True, " ".join(filter(None, remarks))), weak=weak or rough)
 
+    def _reward(self, proposal: Proposal, fixed: Readings) -> str | None:
+        """How a bound pays the loss for invalid values, or for data on a pole; None if not."""
+        milder = proposal.milder and self._run(proposal.milder.changes)
+        if milder and (reward := effects.reward(fixed, milder.readings)):
+            return reward
+        before = self._run([]) if proposal.moves_data else None
+        if before is None or before.readings.loss is None:
+            return None
+        falls = before.readings.loss == -math.inf
+        if math.isnan(before.readings.loss) and proposal.farther:  # As −Inf + Inf is.
+            farther = self._run(proposal.farther)
+            falls = bool(farther and effects.reward(fixed, farther.readings))
+        return _DATA_REWARDED if falls else None
+
     def _has_true_gradient(self) -> bool:
-        """Whether float64 can judge a direction. At a degenerate matrix, it too gives noise."""
-        return self._case.trouble is None or self._case.trouble.kind not in DEGENERATE
+        """Whether float64 can judge a direction.
+
+        At a degenerate matrix it too gives noise, and in a masked row it weighs what is masked.
+        """
+        kind = self._case.trouble and self._case.trouble.kind
+        return kind not in (*DEGENERATE, "emptied-row")
 
     def _returned_scalars(self) -> set[str]:
         graph = self._trace.graph
@@ -141,7 +158,7 @@ class NativeTrials:
     def _is_exact(self, proposal: Proposal, truth: Readings) -> bool:
         """Whether the edit keeps its claim in float64. A loss near 0 has no digits in less."""
         wide = None if self.large else self._run([*proposal.changes, Recast("float64")])
-        if wide is None or proposal.only_bad_elements:
+        if wide is None:
             return False
         effect = effects.effect_of(wide.readings, truth)
         return effect.whole and self._keeps_its_claim(proposal, effect)

@@ -261,6 +261,8 @@ class _Writer:
                 return self._text(x)
             case Form("sum", [x], _, options) if terms := self._logarithm(x):
                 return self._logsumexp(terms, options)
+            case Form("cumsum", [x], _, options) if terms := self._logarithm(x):
+                return self._call("logcumsumexp", terms, *options)
             case Form("mean", [x], _, options) if terms := self._logarithm(x):
                 count = f"{self._call('ones_like', terms)}.sum({', '.join(options)})"
                 return f"{self._logsumexp(terms, options)} - {self._call('log', count)}"

@@ -18,6 +18,7 @@ from graphloupe.ir.dtypes import FLOAT16
 from graphloupe.ir.user_code import is_installed
 from graphloupe.record.diagnosis import Cause
 from graphloupe.record.edits import RestoredBuffers, Setting
+from graphloupe.record.source import Source
 
 _TAKES_EPS = re.compile(
     rf"{NORMALISER.pattern}|normalize|standardize|logit|cosine_?(similarity|distance)"
@@ -43,9 +44,12 @@ def _framework_op(case: Case) -> str:
     return str(case.evidence.whole(node).attrs.get("name", node.op))
 
 
-def switched(case: Case, name: str, value: Any, purpose: str = "") -> Iterator[Proposal]:
-    """Set an option of the class or the function that the origin's line calls."""
-    via, source = _via(case), case.origin.node.source
+def switched(
+    case: Case, name: str, value: Any, purpose: str = "", source: Source | None = None
+) -> Iterator[Proposal]:
+    """Set an option of the class or the function that a line calls: by default, the origin's."""
+    source = source or case.origin.node.source
+    via = (source.via if source else None) or ""
     text = typed(value) if isinstance(value, float) else repr(value)
     site = site_of(source)
     if site and isinstance(made := getattr(site.code, "func", None), ast.Call):
@@ -107,6 +111,11 @@ def library_switch(case: Case) -> Iterator[Proposal]:
         yield from _no_labels(case)
     elif Cause.ALL_MASKED in case.causes and re.search("attention|transformer", via, re.I):
         yield from _finite_mask(case)
+    elif re.fullmatch("kl_div|KLDivLoss", via) and _is_all_outside(case):
+        yield from switched(case, "log_target", True, ", since its target holds logarithms")
+    elif case.trouble and case.trouble.kind == "masked-class":
+        purpose, source = ", so that masked classes get no share", case.trouble.node.source
+        yield from switched(case, "label_smoothing", 0.0, purpose, source)
     elif called == "kl_divergence" and Cause.LITERAL in case.origin.causes:
         yield from _divergence_from_logits(case)
     elif via == "softmax_cross_entropy" and Cause.INDETERMINATE in case.origin.causes:
@@ -114,6 +123,11 @@ def library_switch(case: Case) -> Iterator[Proposal]:
     elif case.dialect == "jax" and NORMALISER.fullmatch(via) and Cause.CANCELLATION in case.causes:
         found = switched(case, "use_fast_variance", False, ", which subtracts the mean first")
         yield from (replace(each, changes_maths=False) for each in found)
+
+
+def _is_all_outside(case: Case) -> bool:
+    stats = case.evidence.stats(case.origin.node)
+    return Cause.DOMAIN in case.origin.causes and stats.nan == stats.size
 
 
 def _cached_transform(case: Case) -> Proposal:

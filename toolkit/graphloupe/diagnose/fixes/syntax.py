@@ -195,6 +195,12 @@ class Site:
         own = [each.statement for each in stores if each.function is function]
         return sorted(own, key=lambda each: each.lineno)
 
+    def readings(self) -> list[Site]:
+        """Each place at which this function reads the same expression, this one among them."""
+        alike = (each for each in ast.walk(self.function) if isinstance(each, type(self.code)))
+        read = (each for each in alike if not isinstance(getattr(each, "ctx", None), ast.Store))
+        return [self.at(each) for each in read if self.text_of(each) == self.text]
+
     @property
     def is_parameter(self) -> bool:
         """Whether this is a parameter of the function that holds it."""

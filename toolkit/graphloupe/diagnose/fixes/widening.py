@@ -105,7 +105,7 @@ def _are_the_users(sources: Sequence[Source]) -> bool:
 def _wider_modules(case: Case, narrow: DType, dtype: DType) -> Iterator[Proposal]:
     """Widen the module in which the fault was born; failing that, the whole model."""
     node = case.origin.node
-    source, path = users(node.source), places.module_path(node)
+    source, path = users(node.source), places.module_path(case.recording, node)
     module = case.evidence.whole(node).attrs.get("module")
     autocast = _uses_autocast(case)
     if path and module and not _leaves_too_large(case, autocast):
@@ -136,7 +136,7 @@ def _wider_modules(case: Case, narrow: DType, dtype: DType) -> Iterator[Proposal
 def _wider_layers(case: Case, narrow: DType) -> Iterator[Proposal]:
     """Give the Flax layer in which the fault was born another dtype; failing that, all in JAX."""
     source = users(case.origin.node.source)
-    if places.stock_module(case.origin.node):
+    if places.stock_module(case.recording, case.origin.node):
         yield from (replace(x, changes_maths=False) for x in switched(case, "dtype", "float32"))
     what = f"the {narrow} weights and inputs, and each layer's dtype,"
     if narrow == FLOAT16:

@@ -26,7 +26,7 @@ from graphloupe.record.traits import Trait, has
 _LONGEST_QUOTE = 48
 _UNCHANGED = Trait.CAST | Trait.IDENTITY
 _OUR_OPENINGS = re.compile(
-    r"the |every |a (literal|constant|[a-z ]+ with Inf)|(output|row|column|all|layer) \d"
+    r"the |every |a (literal|constant|[a-z ]+ with Inf)|(output|row|column|all) \d"
 )
 _NOUNS = {
     "add": "sum",
@@ -65,7 +65,7 @@ def function_name(node: Node) -> str:
     via = node.source.via if node.source else None
     if "::" in op_name(node):  # A custom op is called through the framework's own plumbing.
         return op_name(node)
-    return via if via and not places.stock_module(node) else op_name(node).removesuffix("_backward")
+    return via if via and not places.is_stock(node) else op_name(node).removesuffix("_backward")
 
 
 def quote(recording: Recording, node: Node) -> str | None:
@@ -143,14 +143,13 @@ def call(recording: Recording, node: Node) -> str:
     """What a sentence calls a node."""
     node = unmoved(recording, node)
     if node.name:  # A translation may name a value after an operand that it knows only by id.
-        return re.sub(
-            r"^%(\d+)", lambda id: call(recording, recording.nodes[int(id[1])]), node.name
-        )
+        name = places.in_model(recording, node.name) if "." in node.name else node.name
+        return re.sub(r"^%(\d+)", lambda id: call(recording, recording.nodes[int(id[1])]), name)
     if node.phase == "backward" and not is_by_hand(recording, node):
         if node.gradient_of is None:  # Its own op belongs to the derivative's formula.
             return "the gradient"
         forward = forward_of(recording, node)
-        through = places.stock_module(forward) or _via(forward) or op_name(forward)
+        through = places.stock_module(recording, forward) or _via(forward) or op_name(forward)
         return f"the gradient through {through}"
     if (text := quote(recording, node)) is not None:
         return text
@@ -160,15 +159,15 @@ def call(recording: Recording, node: Node) -> str:
         if len(tensors) != 1:
             break
         if (scaled := tensors[0]).name:
-            return scaled.name  # To a reader, a scaled m is still m.
+            return call(recording, scaled)  # To a reader, a scaled m is still m.
     if node.op == "constant":
         return "a constant"
-    if (module := places.stock_module(node)) and _leaves_its_module(recording, node):
+    if (module := places.stock_module(recording, node)) and _leaves_its_module(recording, node):
         return f"the output of {module}"
     if has(node.op, Trait.LAYOUT | Trait.IDENTITY):
         below = recording.nodes[node.args[0]]
         node = below if below.source == node.source and below.args else node
-    within = places.stock_module(node) or _via(node)
+    within = places.stock_module(recording, node) or _via(node)
     return f"the {noun(node)}" + (f" in {within}" if within else "")
 
 
@@ -195,6 +194,12 @@ def sides(source: Source | None) -> tuple[str, str] | None:
     return (left, right) if max(len(left), len(right)) <= _LONGEST_QUOTE else None
 
 
+def selector(source: Source | None) -> str:
+    """What to call a `where`, which the user may have written as a triangle."""
+    via = ((source.via if source else None) or "").rstrip("_")
+    return f"`{via if via in ('tril', 'triu') else 'where'}`"
+
+
 def optimizer(source: Source | None) -> str | None:
     """The stock optimizer that a line called, as its user would name it; None if it called none."""
     via = (source.via if source else None) or ""
@@ -209,7 +214,7 @@ def title(evidence: Evidence, element: Element) -> str:
     """What to call a symptom: the output, or the variable that it would update."""
     results = evidence.graph.results
     if element.id in results:
-        return evidence.trace.titles[results.index(element.id)]
+        return places.in_model(evidence.recording, evidence.trace.titles[results.index(element.id)])
     return call(evidence.recording, evidence.node(element))
 
 

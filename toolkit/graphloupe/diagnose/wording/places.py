@@ -10,6 +10,7 @@ import numpy as np
 
 from graphloupe.diagnose.search.evidence import Element, Evidence, spread
 from graphloupe.record.graph import Node, topological
+from graphloupe.record.recording import Recording
 from graphloupe.record.values import Value
 
 _NO_MODULE = re.compile(
@@ -17,12 +18,28 @@ _NO_MODULE = re.compile(
 )
 _PARAMETRIZATION = re.compile(r"(^|/)parametrizations/\w+(/\d+)?$")
 _NOT_DATA = re.compile(r"param|state|weight|variable|model|key|rng")
+_NUMBERED = re.compile(r"^(the new |\w+'s update of |)(?=\d+(\.\w+)*$)")
 _NEAR = 12
 _MOST_SAMPLES = 6
 
 
-def module_path(node: Node) -> str:
+def module_path(recording: Recording, node: Node) -> str:
     """The path of the module that ran a node, as its owner writes it; empty outside any."""
+    return in_model(recording, _path(node))
+
+
+def in_model(recording: Recording, name: str) -> str:
+    """Put the model's variable before a path that begins with a number, as a Sequential's do."""
+    return _NUMBERED.sub(lambda start: f"{start[0]}{model_name(recording)}.", name, count=1)
+
+
+def model_name(recording: Recording) -> str:
+    """The variable that holds the model, which the paths of its modules leave out."""
+    named = (node.attrs.get("model") for node in recording.written.table.values())
+    return next(filter(None, named), "model")
+
+
+def _path(node: Node) -> str:
     scope = _PARAMETRIZATION.sub("", node.scope)
     parts = [part for part in scope.split("/") if not _NO_MODULE.fullmatch(part)]
     if parts[1:] and node.source and node.source.via == f"{parts[0]}.step":
@@ -31,8 +48,7 @@ def module_path(node: Node) -> str:
         if part.count(".") == 1:  # Linen names a module's other methods, as in "encoder.embed".
             owner, neighbours = part.partition(".")[0], parts[max(at - 1, 0) : at + 2]
             parts[at : at + 1] = [] if owner in neighbours else [owner]
-    path = ".".join(parts)
-    return f"layer {path}" if path[:1].isdigit() else path
+    return ".".join(parts)
 
 
 def iteration(node: Node) -> int | None:
@@ -41,10 +57,15 @@ def iteration(node: Node) -> int | None:
     return int(turns[-1]) if turns else None
 
 
-def stock_module(node: Node) -> str:
-    """The module's path, if the node's line only called a module of the framework's own."""
+def is_stock(node: Node) -> bool:
+    """Whether a node's line only called a module of the framework's own, which has a path."""
     via = (node.source.via if node.source else None) or ""
-    return module_path(node) if via[:1].isupper() and "." not in via else ""
+    return via[:1].isupper() and "." not in via and bool(_path(node))
+
+
+def stock_module(recording: Recording, node: Node) -> str:
+    """The path of a stock module that ran a node; empty for any other node."""
+    return module_path(recording, node) if is_stock(node) else ""
 
 
 def sample_of(evidence: Evidence, origin: Element, others: Sequence[Element]) -> int | None:

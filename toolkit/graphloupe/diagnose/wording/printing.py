@@ -23,6 +23,7 @@ _FORMS = {
     },
     "jax": {
         "stop_gradient": "jax.lax.stop_gradient({})",
+        "logcumsumexp": "jax.lax.cumlogsumexp({})",
         "erfc": "jax.scipy.special.erfc({})",
         **{name: f"jax.nn.{name}({{}})" for name in _JAX_NN},
     },

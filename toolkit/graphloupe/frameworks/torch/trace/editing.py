@@ -83,6 +83,9 @@ class Trial:
                 match change:
                     case Setting("transformers", _, kind):
                         stack.enter_context(_attention(self._models.values(), kind))
+                    case Setting("parametrization", label, _):
+                        path, _, name = label.rpartition(".")
+                        stack.enter_context(_through_softplus(self._module(path), name))
                     case Setting():
                         stack.enter_context(_setting(change))
                     case RestoredBuffers():
@@ -112,6 +115,16 @@ def _setting(setting: Setting) -> Any:
     if layers := _named(torch.nn.Module, owner):
         return overridden(layers, name, value)
     return _optimizer_option(owner, name, value)
+
+
+def _through_softplus(module: Any, name: str) -> AbstractContextManager[None]:
+    """Let a module's parameter be read as a parametrization would give it."""
+
+    def read(holder: Any) -> Any:
+        raw = torch.nn.Module.__getattr__(holder, name)
+        return torch.nn.functional.softplus(raw) if holder is module else raw
+
+    return replaced(type(module), name, property(read))
 
 
 def _named(base: type, name: str) -> list[type]:

@@ -106,6 +106,8 @@ class Nodes:
         if site.module in self._results.paths:
             path = self._results.paths[site.module]
             attrs = {"module": path, "module_type": type(site.module).__name__}
+            if not path or path[0].isdigit():  # Such a module is known by its model's variable.
+                attrs["model"] = self._results.model_name
         forward = self._first_value.get(event.forward) if event.forward else None
         return attrs, (self._results.scopes.of(event), site.phase, site.source, forward)
 

@@ -54,6 +54,9 @@ class Results:
         sites = dict.fromkeys(made.event.site.module for made in self._flow.values if made.event)
         ran = [*(run.module for run in reversed(tracer.module_runs)), *sites]
         self.paths = naming.module_paths([*reach.modules, *(("", m) for m in ran if m is not None)])
+        roots = (name for name, module in reach.modules if self.paths.get(module) == "")
+        self.model_name = next(filter(None, roots), "model")
+        """The variable of the one model whose paths leave it out."""
         optimizers = list(dict.fromkeys([*reach.optimizers, *tracer.optimizers]))
         self._before, self._arguments = before, arguments
         self._bad_reads = [r for r in tracer.reads if not self._flow.values[r.id].stats.finite]
