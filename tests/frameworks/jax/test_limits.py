@@ -190,3 +190,43 @@ def test_a_step_that_fetches_its_batch_is_diagnosed_on_that_batch_and_loses_none
     assert diagnosis.fixes[0].verified
     assert step(params, state)[1] == 2
     assert "next" not in globals()
+
+
+def aligned(array):
+    """A copy that JAX's CPU back end will use in place."""
+    memory = np.empty(array.size + 16, array.dtype)
+    start = -memory.ctypes.data % 64 // array.itemsize
+    copy = memory[start : start + array.size].reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@pytest.mark.usefixtures("xla_on_the_cpu")
+def test_a_batch_that_is_refilled_after_the_failure_does_not_change_it():
+    buffer = aligned(BAD)
+    batch = jax.device_put(buffer)
+    error = failure(gl.watch(jax.jit(train)), *start(), batch)
+    buffer[...] = 1
+    assert batch.all()
+    assert "row 2 of x is all 0" in error.diagnosis.headline
+
+
+@pytest.mark.usefixtures("xla_on_the_cpu")
+def test_a_bad_value_is_never_shown_as_finite_once_what_it_read_has_changed():
+    buffer = aligned(-GOOD)
+    captured = jax.device_put(buffer)
+    trace = trace_call(lambda x: jnp.log(x * captured), [GOOD])
+    buffer[...] = 1
+    with pytest.raises(gl.UnavailableError, match="may have been written to since"):
+        trace.value(trace.graph.outputs[0])
+
+
+def test_the_error_names_the_variable_that_holds_the_watch():
+    space = {"gl": gl, "jnp": jnp}
+    with pytest.raises(gl.NonFiniteError, match=r"gl.explore\(checked\) shows"):
+        exec(
+            "def root(x): return jnp.sqrt(x)\nchecked = gl.watch(root)\nchecked(-jnp.ones(2))",
+            space,
+        )
+    with pytest.raises(gl.Error, match=r"Give what gl.watch\(root\) returned"):
+        gl.explore(space["root"])

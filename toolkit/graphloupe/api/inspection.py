@@ -264,6 +264,11 @@ def explore(thing: Any, /, *args: Any, **named: Any) -> Explorer:
         if thing.step is None:
             return Explorer(thing.subject, tab="code", selected=thing.node.id)
         return Explorer(thing.subject, tab="passes", step=thing.step.number)
+    if callable(thing) and hasattr(thing, "__name__"):
+        raise ArgumentError(
+            f"cannot explore {thing.__name__}, which is not watched.",
+            f"Give what gl.watch({thing.__name__}) returned.",
+        )
     raise ArgumentError(
         f"cannot explore {'None' if thing is None else f'a {type(thing).__name__}'}.",
         "Give a function, a watched step, a recording, a diagnosis, a bisection or a tensor. "

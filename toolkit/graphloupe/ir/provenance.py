@@ -76,6 +76,16 @@ def frames_from(frame: FrameType | None) -> Iterator[tuple[CodeType, int]]:
         frame = frame.f_back
 
 
+def global_name(thing: object, usual: str) -> str:
+    """The global by which the user's running code knows an object, or else `usual`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_installed(frame.f_code.co_filename):
+        frame = frame.f_back
+    variables = list(frame.f_globals.items()) if frame else []
+    names = [name for name, value in variables if value is thing and not name.startswith("_")]
+    return names[0] if names and usual not in names else usual
+
+
 def with_caller(source: Source, frames: Iterable[tuple[CodeType, int]]) -> Source:
     """Give a line of an installed library the innermost line of the user's among `frames`."""
     if is_installed(source.file):

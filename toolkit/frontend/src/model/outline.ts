@@ -31,6 +31,7 @@ export class Outline {
     "aria-label": "Modules",
   });
   private readonly axis = div("strip-row axis");
+  private readonly titles = TRACK_KINDS.map((kind) => div("heading", KINDS[kind]));
   private history?: History;
   private pinned?: number;
   private structure = "";
@@ -44,8 +45,7 @@ export class Outline {
   private top = 0;
 
   constructor(private readonly actions: Actions) {
-    const titles = TRACK_KINDS.map((kind) => div("heading", KINDS[kind]));
-    const head = div("strip-row", div("heading", "Module"), ...titles);
+    const head = div("strip-row", div("heading", "Module"), ...this.titles);
     setAttributes(this.canvas, { role: "img", "aria-label": "Layers against time" });
     this.element = div("column", head, div("outline-view", this.canvas, this.scroller), this.axis);
     onResize(this.scroller, () => (this.layOut(), this.reveal(this.selected)));
@@ -86,7 +86,12 @@ export class Outline {
     [this.history, this.pinned] = [history, pinned];
     const { first, last, model } = history;
     const ends = () => div("", span("", `call ${count(first)}`), span("", count(last)));
-    fill(this.axis, div(""), ...(model.calls.length ? TRACK_KINDS.map(ends) : []));
+    const measured = TRACK_KINDS.map((kind) => model.tracks.some((track) => track[1] === kind));
+    fill(this.axis, div(""), ...measured.map((any) => (any ? ends() : div(""))));
+    TRACK_KINDS.forEach((kind, column) => {
+      const lacking = model.calls.length && !measured[column] ? ": none measured" : "";
+      this.titles[column].textContent = KINDS[kind] + lacking;
+    });
     this.element.dataset.samples = String(model.calls.length);
     const structure = JSON.stringify([model.layers, model.unfolded]);
     if (structure === this.structure) return this.paintStrips();

@@ -25,7 +25,7 @@ from graphloupe.diagnose.snapshot import Diagnosable
 from graphloupe.frameworks.common import interrupts
 from graphloupe.ir import events
 from graphloupe.ir.dispatch import boundary
-from graphloupe.ir.provenance import warn
+from graphloupe.ir.provenance import global_name, warn
 from graphloupe.ir.watch import Alarm, Kind, Watch, objections
 from graphloupe.monitor.adapter import Adapter, Distributed, Repeatable, Step, running
 from graphloupe.monitor.journal import Failure, Journal
@@ -134,6 +134,11 @@ class Watched:
         recording.model = self.__graphloupe_run__().model()
         return recording
 
+    @property
+    def _variable(self) -> str:
+        """What to type for this watch, which `step = gl.watch(train)` does not call `train`."""
+        return global_name(self, self._name)
+
     def __get__(self, owner: object, _kind: type | None = None) -> Any:
         return self if owner is None else _Method(self, owner)
 
@@ -213,7 +218,7 @@ class Watched:
                 if diagnosis := self._repeat(adapter, self._name, fact, "NaN").explain():
                     error.add_note(
                         f"gl.watch traced the cause of this error.\n{diagnosis}\n"
-                        f"gl.explore({self._name}) shows the values of this call."
+                        f"gl.explore({self._variable}) shows the values of this call."
                     )
 
     def _check_update(self, adapter: Adapter, name: str) -> None:
@@ -274,10 +279,10 @@ class Watched:
         failed = self._repeat(adapter, name, fact, alarm.kinds[0], self._watch.action == "raise")
         if self._watch.action != "raise":
             self._quiet = True
-            advice = failed.trouble or f"gl.explain({self._name}) says why."
+            advice = failed.trouble or f"gl.explain({self._variable}) says why."
             warn(NonFiniteWarning(f"{fact} {advice} It will not warn again."))
             return
-        advice = failed.trouble or f"gl.explore({self._name}) shows the values of this call."
+        advice = failed.trouble or f"gl.explore({self._variable}) shows the values of this call."
         remedy = "\n".join([*self._undo(adapter, name), advice])
         raise NonFiniteError(fact, remedy, explain=None if failed.trouble else failed.explain)
 

@@ -103,6 +103,7 @@ class JaxCall:
             title=self._title,
             state=self._state,
             staged=self._rewound,
+            lasting=True,
         )
         self._arguments = trace.traced.call
         earlier, carried = _history(trace, self._past) if self._past else ((), {})

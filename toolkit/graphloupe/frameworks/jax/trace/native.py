@@ -63,17 +63,19 @@ def trace_call(
     title: Callable[[str], str | None] | None = None,
     state: State | None = None,
     staged: Staging = nullcontext,
+    lasting: bool = False,
 ) -> JaxTrace:
     """Trace `fn(*args, **named)`, healthy or not. The user's variables are left as they were.
 
     `seconds` is how long the run, and then a diagnosis, may take before what is known is given.
     `title` gives a result's name from its path in the pytree, and `state` is as for `Traced`.
     `staged()` sets the user's variables as the call found them, whenever its Python has to run.
+    A `lasting` trace is read after training has gone on, and so copies its batch.
     """
     name = name or getattr(fn, "__name__", type(fn).__name__).strip("<>")
     with staged(), progress.showing(name, "Tracing"):
         traced = Traced(fn, args, named or {}, state)
-        trace = JaxTrace(traced, name, title, staged, seconds or math.inf)
+        trace = JaxTrace(traced, name, title, staged, seconds or math.inf, lasting=lasting)
     trace.call, trace.budget = call, budget or MEMORY_BUDGET
     return trace
 
@@ -91,15 +93,17 @@ class JaxTrace(Diagnosable):
         title: Callable[[str], str | None] | None,
         staged: Staging,
         seconds: float = math.inf,
+        *,
+        lasting: bool = False,
     ) -> None:
         self.traced, self.staged = traced, staged
         self.call: int | None = None
         return_freed_memory()
-        self.operands = traced.operands()
+        self.operands = traced.operands(lasting=lasting)
         """An array for each input of the jaxpr."""
         self.given = {id(leaf): node for node, leaf in enumerate(traced.arguments.examples)}
         """The input node of each of the call's leaves, by its `id`."""
-        self._spares = Spares(traced.arguments.examples, self.operands)
+        self._spares = Spares(traced.arguments.examples, self.operands, traced.donated())
         traced.keep(self.operands)
         self._seconds, self._deadline = seconds, monotonic() + seconds
         self._wide = compat.has_wide_types()
@@ -279,7 +283,18 @@ class JaxTrace(Diagnosable):
         known |= {variables[id]: array for id, array in self._kept.items()}
         with self._running():
             made = replay(self._walk.steps, known, wanted, partial(self._keep_time, _AGAIN))
-            return {wanted[variable]: look(wanted[variable], array) for variable, array in made}
+            checked = ((wanted[x], self._as_before(wanted[x], array)) for x, array in made)
+            return {id: look(id, array) for id, array in checked}
+
+    def _as_before(self, node: int, array: Any) -> Any:
+        """Refuse a value that has lost the NaN or the Inf that it had when the call was walked."""
+        before = self._measures.stats.get(self._nodes.variables[node])
+        if before is not None and not before.finite and value_of(array).stats().finite:
+            raise UnavailableError(
+                f"{self.graph[node].label} was not finite, but is when it is computed again.",
+                "A NumPy array that the call read may have been written to since.",
+            )
+        return array
 
     def opened(self, node: int) -> Graph | None:
         if node not in self._opened and (step := self._nodes.steps.get(node)):

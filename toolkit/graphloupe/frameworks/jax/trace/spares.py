@@ -17,13 +17,15 @@ from graphloupe.frameworks.jax.compat import refill
 
 
 class Spares:
-    """Those of `operands` that are copies, since the user's next call would delete the arrays."""
+    """The copies among `operands` of the arrays at the `donated` positions of those `given`."""
 
-    def __init__(self, given: Sequence[Any], operands: Sequence[Any]) -> None:
+    def __init__(
+        self, given: Sequence[Any], operands: Sequence[Any], donated: Sequence[int]
+    ) -> None:
         self._pairs = [
-            (weakref.ref(original), copy)
-            for original, copy in zip(given, operands, strict=True)
-            if isinstance(original, jax.Array) and copy is not original
+            (weakref.ref(given[at]), operands[at])
+            for at in donated
+            if isinstance(given[at], jax.Array)
         ]
 
     @contextmanager

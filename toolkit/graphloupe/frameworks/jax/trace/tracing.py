@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -28,6 +28,7 @@ from graphloupe.ir.provenance import source_at
 from graphloupe.record.errors import ArgumentError
 from graphloupe.record.graph import Phase
 
+_MOST_COPIED_BYTES = 64 << 20
 _NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -86,13 +87,15 @@ class Traced:
         """The call as the user's code now stands, with these arguments."""
         return Traced(self._fn, args, named, self.state)
 
-    def operands(self) -> list[Any]:
-        """The call's arrays. One that the call donates, or NumPy could change, is copied."""
-        jaxpr = compat.opened(self.closed)[0]
-        taken = {id(atom) for equation in jaxpr.eqns for atom in compat.donated(equation)}
-        arrays = []
-        leaves = zip(self.arguments.names, self.arguments.examples, jaxpr.invars, strict=True)
-        for name, leaf, variable in leaves:
+    def operands(self, *, lasting: bool = False) -> list[Any]:
+        """The call's arrays. NumPy's are copied, and so are those that the call donates.
+
+        If they are to be `lasting`, so is the batch on the CPU, where it may be NumPy's memory too.
+        """
+        copied, arrays = {*self.donated(), *(self._batch_on_the_cpu() if lasting else ())}, []
+        for at, (name, leaf) in enumerate(
+            zip(self.arguments.names, self.arguments.examples, strict=True)
+        ):
             if isinstance(leaf, jax.ShapeDtypeStruct):
                 raise ArgumentError(f"{name} has a shape but no values.", "Give real arrays.")
             if isinstance(leaf, jax.Array) and leaf.is_deleted():
@@ -100,9 +103,26 @@ class Traced:
                     f"{name} was donated to a jitted function, which deleted it.",
                     "Pass that function's result, or a copy that was made before the call.",
                 )
-            is_safe = isinstance(leaf, jax.Array) and id(variable) not in taken
+            is_safe = isinstance(leaf, jax.Array) and at not in copied
             arrays.append(leaf if is_safe else jnp.array(leaf, copy=True))
         return arrays
+
+    def donated(self) -> list[int]:
+        """The positions of the arrays that the call deletes."""
+        jaxpr = compat.opened(self.closed)[0]
+        taken = {id(atom) for equation in jaxpr.eqns for atom in compat.donated(equation)}
+        return [at for at, variable in enumerate(jaxpr.invars) if id(variable) in taken]
+
+    def _batch_on_the_cpu(self) -> Iterator[int]:
+        """The positions of the batch's arrays on the CPU, as far as there is room to copy them."""
+        room, weights = _MOST_COPIED_BYTES, self.weights()
+        for at, (name, leaf) in enumerate(
+            zip(self.arguments.names, self.arguments.examples, strict=True)
+        ):
+            is_data = isinstance(leaf, jax.Array) and name not in weights and not leaf.is_deleted()
+            if is_data and next(iter(leaf.devices())).platform == "cpu" and leaf.nbytes <= room:
+                room -= leaf.nbytes
+                yield at
 
     def keep(self, arrays: Sequence[Any]) -> None:
         """Stand on these copies of the call's arrays from now on."""
