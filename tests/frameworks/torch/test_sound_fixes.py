@@ -165,3 +165,30 @@ def test_any_buffer_that_a_skipped_step_spoilt_is_named_by_its_models_variable()
     diagnosis = gl.explain(gl.watch(step), torch.tensor([[1.0, 2], [5e4, 1], [0, 1]]))
     assert "encoder.0 overflowed float16, which poisoned encoder.1.centre" in diagnosis.headline
     assert diagnosis.fixes[0].text.startswith("Restore the running statistics")
+
+
+def test_a_quotient_with_a_limit_keeps_it(tmp_path):
+    angle = "angle = (z * y[:, None]).norm(dim=1)\n"
+    rest = "loss = (angle.sin() / angle).mean()"
+    [fix] = diagnosis_of(tmp_path, training(angle + rest)).fixes
+    assert fix.verified
+    added = fix.text.partition("add ")[2].partition(", so that")[0]
+    loss, z = loss_of(tmp_path, training(f"{angle}{added}\n{rest}"))
+    lengths = z.norm(dim=1) * torch.tensor([0, 1, 1, 0, 1, 0])
+    assert loss == pytest.approx(torch.sinc(lengths / math.pi).mean().item(), rel=1e-5)
+
+
+def test_a_ratio_of_tiny_probabilities_is_taken_in_logarithms(tmp_path):
+    program = training("new, old = z - 200, x - 200\nloss = (new.exp() / old.exp()).mean()")
+    fix = diagnosis_of(tmp_path, program).fixes[0]
+    assert fix.verified
+    assert "torch.exp(new - old)" in fix.text
+
+
+@pytest.mark.parametrize("how", ["watch", "monitor"])
+def test_a_rate_that_a_schedule_made_nan_is_not_called_a_literal(how, tmp_path):
+    body = "optimizer.param_groups[0]['lr'] = math.nan\nloss = z.mean()"
+    diagnosis = diagnosis_of(tmp_path, training(body, "import math"), how)
+    assert diagnosis.causes == ["bad-input"]
+    assert "the lr " in diagnosis.headline
+    assert "max(warmup_steps, 1)" in diagnosis.fixes[0].text

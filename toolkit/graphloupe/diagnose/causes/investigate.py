@@ -182,6 +182,9 @@ def _singularity(case: Case, clue: Clue, hazard: Hazard, rebirths: int) -> None:
         case.what += f" ({written[1]})" if written else ""
         if within := re.fullmatch(r"the [a-z ]+ in ([\w.]+) was divided by 0", case.what):
             case.what = f"{within[1]} divided by 0"  # Its own steps mean nothing to its caller.
+        elif evidence.opened and not written and evidence.node(operands[0]).literal:
+            function = naming.function_name(evidence.whole(node))
+            case.what = case.what if "div" in function else f"{function} met its pole"
     else:
         where = (
             naming.place(node.source, node.source)

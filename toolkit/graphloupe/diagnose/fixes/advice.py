@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 from graphloupe.diagnose.causes.case import Case
+from graphloupe.diagnose.fixes.editing import is_native
+from graphloupe.diagnose.wording import naming
 from graphloupe.diagnose.wording.printing import code
 from graphloupe.record.diagnosis import Cause, Fix
 from graphloupe.record.edits import Named, X, apply
 
 _BEFORE_THE_CALL = "That happens before the call, so it was not tried."
+_MANY_EDITS = "It takes more than one edit, so it was not tried."
 
 
 def other_advice(case: Case) -> list[Fix]:
     """What to do about a fault for which no edit has worked."""
     if {Cause.BAD_INPUT, Cause.MASKED_GRADIENT} <= set(case.causes):
         return [_masking_first(case)]
+    origin = case.origin
+    if origin.node.op == "astype" and Cause.OVERFLOW in origin.causes and is_native(case):
+        text = (
+            f"Leave out the cast to {origin.node.dtype} in {case.call(origin)}: compute on in "
+            "float32, and cast only a result that is small enough."
+        )
+        written = case.call(origin) == naming.quote(case.recording, origin.node)
+        return [Fix(text, False, source=origin.node.source, outcome=_MANY_EDITS)] * written
     text = _initialisation(case)
     return [Fix(text, False, outcome=_BEFORE_THE_CALL)] if text else []
 
@@ -30,8 +41,7 @@ def kept_logits(case: Case) -> list[Fix]:
         f"To keep the gradient, leave out the sigmoid that makes {case.call(sigmoid)}. With its "
         f"input s, write {of_p} for log(p), and {of_rest} for log(1 − p)."
     )
-    outcome = "It takes more than one edit, so it was not tried."
-    return [Fix(text, False, source=source, outcome=outcome)]
+    return [Fix(text, False, source=source, outcome=_MANY_EDITS)]
 
 
 def _initialisation(case: Case) -> str | None:
@@ -49,6 +59,11 @@ def _initialisation(case: Case) -> str | None:
         )
     if case.mask and Cause.BAD_INPUT in case.causes and case.origin.node.is_state:
         return f"Fill the unused part of {case.call(case.origin)} with zeros when you make it."
+    if case.origin.node.given and case.call(case.origin).startswith("the lr "):
+        return (
+            "Mend what sets the rate. A schedule gives NaN or Inf if one of its phases has 0 "
+            "steps: floor each length, as in step / max(warmup_steps, 1)."
+        )
     stored = next((clue for clue in case.clues if clue.node.is_state), None)
     if stored and case.causes == [Cause.DOMAIN] and case.call(stored) in "".join(case.because):
         return (
@@ -89,4 +104,4 @@ def _masking_first(case: Case) -> Fix:
         f"Mask before computing, not after: keep = {keep}, compute with {guarded}, "
         "and reduce over only the elements in keep."
     )
-    return Fix(text, False, outcome="It takes more than one edit, so it was not tried.")
+    return Fix(text, False, outcome=_MANY_EDITS)

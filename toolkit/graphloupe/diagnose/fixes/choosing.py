@@ -16,7 +16,12 @@ from graphloupe.diagnose.fixes.edges import (
     without_the_poles,
 )
 from graphloupe.diagnose.fixes.editing import Family, Proposal, Verdict, is_native
-from graphloupe.diagnose.fixes.forms import shifted_exponent, sum_of_logs, two_pass_variance
+from graphloupe.diagnose.fixes.forms import (
+    removable_zero,
+    shifted_exponent,
+    sum_of_logs,
+    two_pass_variance,
+)
 from graphloupe.diagnose.fixes.guards import guard
 from graphloupe.diagnose.fixes.literals import finite_fill, floored_mask, representable_literal
 from graphloupe.diagnose.fixes.matrices import jitter, unit_right_hand_side
@@ -41,7 +46,7 @@ _MOST_TRIALS = 8
 _MOST_LARGE_TRIALS = 3
 _MOST_JOINT_TRIALS = 6
 _MOST_FAULTS = 3
-_TAILORED = (library_switch, one_sample, jitter, unit_right_hand_side)
+_TAILORED = (library_switch, one_sample, jitter, unit_right_hand_side, removable_zero)
 """Each is made for one fault, and if it works, no general edit is worth a place beside it."""
 
 

@@ -11,6 +11,7 @@ from graphloupe.diagnose.fixes.editing import (
     Proposal,
     around_operand,
     instruction,
+    is_native,
     reassigning,
     repeats,
     written_nodes,
@@ -22,6 +23,10 @@ from graphloupe.diagnose.wording.printing import code
 from graphloupe.record.diagnosis import Cause
 from graphloupe.record.edits import Edit, ValueOf, X, apply
 from graphloupe.record.graph import Graph, Node
+from graphloupe.record.traits import Trait, has
+
+_LINEAR_NEAR_ZERO = ("sin", "sinh", "tan", "tanh", "expm1", "log1p", "arcsin", "arctan", "arctanh")
+_LONGEST_FORMULA = 8
 
 
 def _out_of_range(case: Case, op: str) -> list[Node]:
@@ -98,6 +103,39 @@ def sum_of_logs(case: Case) -> Iterator[Proposal]:
     }
     text = "take the sum of the logarithms, in place of the logarithm of the product"
     yield Proposal(instruction(case, node.source, text), node.source, Edit(values))
+
+
+def removable_zero(case: Case) -> Iterator[Proposal]:
+    """Move x off 0 in a quotient such as sin(x) / x, whose limit an epsilon below would make 0."""
+    evidence, origin = case.evidence, case.origin
+    if origin.node.op != "divide" or origin.node.phase != "forward" or not is_native(case):
+        return
+    operands = evidence.operands(origin.element)
+    if any(map(evidence.value, operands)):
+        return
+    above, below = (_pointwise_behind(case.recording.written, each.id) for each in operands)
+    shared = above.keys() & below.keys()
+    curved = (each for id, each in (above | below).items() if id not in shared)
+    if not any(each.op in _LINEAR_NEAR_ZERO for each in curved):
+        return
+    for clue in case.clues:
+        name = naming.quote(case.recording, clue.node) or ""
+        if clue.node.id not in shared or not name.isidentifier() or evidence.value(clue.element):
+            continue
+        site = site_of(clue.node.source) if clue.node.args else None
+        shifted, purpose = apply("add", X, 1e-6), ", so that the quotient keeps its limit"
+        if added := site and reassigning(case, site.at(site.statement), name, shifted, purpose):
+            yield replace(added, changes_maths=True)
+
+
+def _pointwise_behind(graph: Graph, id: int) -> dict[int, Node]:
+    """The nodes from which a value is computed element by element, a few steps back."""
+    found, level = {}, [graph[id]]
+    for _ in range(_LONGEST_FORMULA):
+        found |= {each.id: each for each in level}
+        passing = (each for each in level if has(each.op, Trait.ELEMENTWISE | Trait.LAYOUT))
+        level = [graph[arg] for each in passing for arg in each.args if arg not in found]
+    return found
 
 
 def two_pass_variance(case: Case) -> Iterator[Proposal]:

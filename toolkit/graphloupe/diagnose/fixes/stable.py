@@ -209,6 +209,8 @@ class _Writer:
                 return self._call("sigmoid", x)
             case Form("scaled logistic", [scale, x]):
                 return f"{self._term(scale)} * {self._call('sigmoid', x)}"
+            case Form("/", [Form("exp", [x]), Form("exp", [y])]):
+                return self._call("exp", f"{self._text(x)} - {self._term(y)}")
             case Form("binary_cross_entropy", [Form("sigmoid", [x])], _, options):
                 return f"F.binary_cross_entropy_with_logits({', '.join([self._text(x), *options])})"
             case Form(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -116,10 +117,12 @@ class Nodes:
         if not isinstance(made.recipe, OpCall) or made.stats.finite:
             return []
         numbers = filter(is_non_finite_number, flat(made.recipe.event.arguments))
-        return [self._number(number, user) for number in numbers]
+        return [self._number(number, user, made.recipe.event.site.optimizer) for number in numbers]
 
-    def _number(self, number: float, user: Node) -> int:
+    def _number(self, number: float, user: Node, optimizer: Any) -> int:
         source = self._results.source_of_number(number, user.id)
+        if source is None and optimizer is not None:
+            source = _bad_setting(optimizer, number)
         if isinstance(source, int):
             return source
         if source in self._number_arguments:
@@ -159,6 +162,16 @@ class Nodes:
         name = node.name or (node.source.target if node.source and own_line else None)
         gradients = (name for name, each in self._results.gradients.items() if each == id)
         return name or next(gradients, f"output {path[1:-1]}" if path else "the output")
+
+
+def _bad_setting(optimizer: Any, number: float) -> str | None:
+    """The setting behind a NaN or Inf that an optimizer computes with. Its code spells no NaN."""
+    settings = (each for group in optimizer.param_groups for each in group.items())
+    bad = next((name for name, value in settings if is_non_finite_number(value)), None)
+    if bad is None and not math.isnan(number):
+        return None
+    # A scheduler may have set the next rate by now.
+    return f"the {bad or 'lr or another setting'} of {type(optimizer).__name__}"
 
 
 def is_from_numpy(made: Made) -> bool:
