@@ -106,6 +106,21 @@ def test_a_pole_that_pays_is_seen_when_another_sample_makes_the_loss_nan(tmp_pat
     assert trains(tmp_path, followed(training(body), diagnosis))
 
 
+def test_a_monitor_names_the_pole_that_the_data_is_on(tmp_path):
+    body = "loss = D.Beta(z[:, 0].exp(), 2).log_prob(t).mean()"
+    program = training(body, "t = torch.tensor([0.5, 1, 0.5, 0.2, 0.5, 0.7])")
+    diagnosis = diagnosis_of(tmp_path, program, "monitor")
+    assert "torch.where(t != 1" in diagnosis.fixes[0].text
+
+
+@pytest.mark.parametrize("how", ["watch", "monitor"])
+def test_a_cast_of_the_batch_that_overflows_is_not_blamed_on_the_data(how, tmp_path):
+    body = "angle = far.to(torch.float16)\nloss = (z.half() * angle.sin()).mean()"
+    diagnosis = diagnosis_of(tmp_path, training(body, "far = torch.tensor([1, 2, 7e4, 3])"), how)
+    assert diagnosis.causes[0] == "overflow"
+    assert diagnosis.source.text == "angle = far.to(torch.float16)"
+
+
 @pytest.mark.parametrize(
     ("options", "why"),
     [("y, label_smoothing=0.1", "gives every class a share"), ("y * 3", "that very class")],

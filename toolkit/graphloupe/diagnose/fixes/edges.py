@@ -316,7 +316,8 @@ def without_the_poles(case: Case) -> Iterator[Proposal]:
         return
     given = {case.evidence.value(clue.element) for clue in case.clues if clue.node.op == "input"}
     for element in _given_at_an_edge(case) if site.callee == "log_prob" else ():
-        if _is_given_data(case, case.evidence.node(element)):  # It was computed from the data.
+        passed = case.evidence.node(element)  # The user's code may have computed it from the data.
+        if _is_given_data(case, passed) and naming.quote(case.recording, passed):
             given.add(case.evidence.value(element))
     pole = 1 if site.callee == "log_prob" and 0 not in given else 0
     if Cause.DIVISION_BY_ZERO in case.origin.causes and pole in given:

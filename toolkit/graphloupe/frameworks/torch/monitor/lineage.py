@@ -206,7 +206,7 @@ class Lineage:
         known = any(id(each) in self._loose or self._is_gradient(each) for each in tensors)
         writes = bool(args) and (writes or bool(named.get("inplace")))
         if not attached:
-            if kind == "random" or (kind == "move" and not known):
+            if kind == "random" or (kind == "move" and not known and not _narrows(args, named)):
                 return None
             if writes and not (known and self._may_write(args[0], function)):
                 return None
@@ -341,6 +341,12 @@ class Lineage:
                 self._attached.pop(key, None)
         self._forget_loose()
         self._gradients, self.gradient_writes = gradients, []
+
+
+def _narrows(args: Sequence[Any], named: Mapping[str, Any]) -> bool:
+    """Whether a move also casts to half precision, and so may overflow or round onto a pole."""
+    targets = (getattr(each, "dtype", each) for each in (*args[1:], *named.values()))
+    return any(each is torch.float16 or each is torch.bfloat16 for each in targets)
 
 
 def _first(base: Any, _written_view: Any) -> Any:
