@@ -25,8 +25,8 @@ def other_advice(case: Case) -> list[Fix]:
         )
         written = case.call(origin) == naming.quote(case.recording, origin.node)
         return [Fix(text, False, source=origin.node.source, outcome=_MANY_EDITS)] * written
-    text = _initialisation(case)
-    return [Fix(text, False, outcome=_BEFORE_THE_CALL)] if text else []
+    start = _initialisation(case)
+    return [Fix(start, False, outcome=_BEFORE_THE_CALL)] if start else []
 
 
 def kept_logits(case: Case) -> list[Fix]:

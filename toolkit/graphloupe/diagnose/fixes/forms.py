@@ -130,7 +130,7 @@ def removable_zero(case: Case) -> Iterator[Proposal]:
 
 def _pointwise_behind(graph: Graph, id: int) -> dict[int, Node]:
     """The nodes from which a value is computed element by element, a few steps back."""
-    found, level = {}, [graph[id]]
+    found, level = dict[int, Node](), [graph[id]]
     for _ in range(_LONGEST_FORMULA):
         found |= {each.id: each for each in level}
         passing = (each for each in level if has(each.op, Trait.ELEMENTWISE | Trait.LAYOUT))
