@@ -9,21 +9,24 @@ from __future__ import annotations
 import builtins
 import copy
 import functools
+import inspect
 import queue
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol
 
+from graphloupe.frameworks.common.batches import leaves_in, rebuilt
 from graphloupe.frameworks.common.code_names import names_in
 from graphloupe.frameworks.common.reachable import Reachable, is_users_class
 from graphloupe.frameworks.common.retyping import replaced
 from graphloupe.ir.user_code import is_installed
 
 _MOST_ANSWERS = 4096
+_MOST_BYTES = 1 << 30
 Ask = Callable[[Any, Callable[[], Any]], Any]
 """Is given a source, and the function that would fetch from it."""
 
@@ -44,9 +47,11 @@ class _Answer(NamedTuple):
 
 def seen_next(iterator: Any, /, *default: Any) -> Any:
     """Stands for `next` in the user's modules during a call."""
-    if (ask := _asking.get()) is None:
-        return builtins.next(iterator, *default)
-    return ask(iterator, functools.partial(builtins.next, iterator, *default))
+    return _asked(iterator, functools.partial(builtins.next, iterator, *default))
+
+
+def _asked(source: Any, fetch: Callable[[], Any]) -> Any:
+    return fetch() if (ask := _asking.get()) is None else ask(source, fetch)
 
 
 class Fetches(ABC):
@@ -55,47 +60,68 @@ class Fetches(ABC):
     next: Callable[..., Any] = staticmethod(seen_next)
 
     def __init__(self, reach: Reachable, things: Iterable[Any]) -> None:
-        self._sources = {id(each): each for each in things if _ways_to_fetch(each)}
+        self._sources = {id(each): each for each in things if _ways_to_fetch(type(each))}
         self._spaces = _spaces_that_call_next(reach) if self._sources else []
         self._answers: dict[int, list[_Answer]] = {}
+        self._closed: set[int] = set()
+        """The sources that gave an answer which was not kept. Nor is any after it."""
+        self._room = _MOST_BYTES
 
     def __bool__(self) -> bool:
         return bool(self._answers)
 
+    def leaves(self) -> list[Any]:
+        """Those of all the answers that were kept."""
+        return leaves_in([each.value for answers in self._answers.values() for each in answers])
+
     @abstractmethod
-    def is_data(self, value: Any) -> bool:
-        """False for an answer that was computed with the model, and so is a part of the call."""
+    def is_data(self, leaf: Any) -> bool:
+        """False for a leaf that was computed with the model, and so is a part of the call."""
+
+    @abstractmethod
+    def bytes_to_copy(self, leaf: Any) -> int: ...
 
     @abstractmethod
     def random_state(self) -> Restorable: ...
 
-    def unobserved(self) -> AbstractContextManager[Any]:
-        """The context in which a source does its work."""
-        return nullcontext()
+    def unobserved(self, ask: Ask, source: Any, fetch: Callable[[], Any]) -> Any:
+        """Ask, out of the sight of whatever follows the call."""
+        return ask(source, fetch)
 
     @contextmanager
     def keeping(self, copied: Callable[[Any], Any]) -> Iterator[None]:
-        """Keep what `copied` makes of each answer."""
+        """Keep each answer, with what `copied` makes of its leaves."""
 
         def ask(source: Any, fetch: Callable[[], Any]) -> Any:
-            answers = self._answers.setdefault(id(source), [])
             try:
                 value = fetch()
             except (StopIteration, queue.Empty) as error:
-                answers.append(_Answer(None, copy.copy(error), self.random_state()))
+                self._keep(id(source), None, error, copied)
                 raise
-            if len(answers) < _MOST_ANSWERS and self.is_data(value):
-                answers.append(_Answer(copied(value), None, self.random_state()))
-            else:
-                self._sources.pop(id(source), None)
+            self._keep(id(source), value, None, copied)
             return value
 
         with self._intercepted(ask):
             yield
 
+    def _keep(
+        self, source: int, value: Any, ended: Exception | None, copied: Callable[[Any], Any]
+    ) -> None:
+        answers = self._answers.setdefault(source, [])
+        if source not in self._closed and len(answers) < _MOST_ANSWERS:
+            with suppress(Exception):  # A batch that cannot be copied is still the user's to have.
+                leaves = leaves_in(value)
+                size = sum(map(self.bytes_to_copy, leaves))
+                if size <= self._room and all(map(self.is_data, leaves)):
+                    kept = rebuilt(value, copied)
+                    answers.append(_Answer(kept, copy.copy(ended), self.random_state()))
+                    self._room -= size
+                    return
+        self._closed.add(source)
+
     @contextmanager
     def repeating(self, copied: Callable[[Any], Any]) -> Iterator[None]:
-        """Give what `copied` makes of the kept answers. A source is asked only beyond them."""
+        """Give the kept answers, with `copied` leaves. A source is asked only beyond them."""
         counts: Counter[int] = Counter()
 
         def ask(source: Any, fetch: Callable[[], Any]) -> Any:
@@ -106,20 +132,23 @@ class Fetches(ABC):
             answers[at].random.restore()
             if (ended := answers[at].ended) is not None:
                 raise copy.copy(ended)
-            return copied(answers[at].value)
+            return rebuilt(answers[at].value, copied)
 
         with self._intercepted(ask):
             yield
 
     @contextmanager
     def _intercepted(self, ask: Ask) -> Iterator[None]:
+        outer = _asking.get()
+
         def ask_if_known(source: Any, fetch: Callable[[], Any]) -> Any:
+            if outer is not None:  # A watched step that has called this one needs the answer too.
+                fetch = functools.partial(outer, source, fetch)
             if id(source) not in self._sources:
                 return fetch()
             token = _asking.set(None)  # What the source itself fetches is its own affair.
             try:
-                with self.unobserved():
-                    return ask(source, fetch)
+                return self.unobserved(ask, source, fetch)
             finally:
                 _asking.reset(token)
 
@@ -127,37 +156,55 @@ class Fetches(ABC):
             stack.callback(_asking.reset, _asking.set(ask_if_known))
             for space in self._spaces:
                 if "next" not in space:
-                    stack.callback(space.pop, "next", None)
+                    stack.callback(self._withdraw_from, space)
                     space["next"] = self.next
-            for source in list(self._sources.values()):
-                for name in _ways_to_fetch(source):
-                    if name != "__next__" and name not in vars(source):
-                        stack.enter_context(replaced(source, name, _Method(source, name)))
+            # The classes are changed, so that a source is as it was to whatever copies it.
+            for kind in set(map(type, self._sources.values())):
+                for name in set(_ways_to_fetch(kind)) - {"__next__"}:
+                    if not isinstance(method := inspect.getattr_static(kind, name), _Method):
+                        stack.enter_context(replaced(kind, name, _Method(method)))
             yield
+
+    def _withdraw_from(self, space: dict[str, Any]) -> None:
+        if space.get("next") is self.next:  # The step may have assigned to that name.
+            del space["next"]
 
 
 class _Method:
-    """Stands for a source's method during a call. A copy of the source gets its own."""
+    """Stands for a method of a source's class during a call. Other threads get the method."""
 
-    def __init__(self, source: Any, name: str) -> None:
-        self._source, self._name = source, name
+    def __init__(self, method: FunctionType) -> None:
+        @functools.wraps(method)
+        def seen(source: Any, /, *args: Any, **named: Any) -> Any:
+            return _asked(source, functools.partial(method, source, *args, **named))
 
-    def __call__(self, *args: Any, **named: Any) -> Any:
-        method = getattr(type(self._source), self._name)
-        fetch = functools.partial(method, self._source, *args, **named)
-        return fetch() if (ask := _asking.get()) is None else ask(self._source, fetch)
+        self.__wrapped__, self._seen = method, seen
+
+    def __get__(self, source: Any, kind: type | None = None) -> Any:
+        is_seen = source is not None and _asking.get() is not None
+        return (self._seen if is_seen else self.__wrapped__).__get__(source, kind)
 
 
-def _ways_to_fetch(thing: Any) -> tuple[str, ...]:
-    """The methods by which an object hands out data. The user's own environment is rewound."""
-    kind = type(thing)
-    if kind in (dict, list, tuple, FunctionType):
-        return ()
+@functools.lru_cache(1024)
+def _ways_to_fetch(kind: type) -> tuple[str, ...]:
+    """The methods by which its objects hand out data. The user's own environment is rewound."""
     if hasattr(kind, "__next__"):
         return ("__next__",)
     is_environment = hasattr(kind, "step") and hasattr(kind, "reset")
     ways = ("step", "reset") if is_environment else ("get",) * hasattr(kind, "get_nowait")
-    return ways if ways and kind.__dictoffset__ and not is_users_class(kind) else ()
+    methods = [inspect.getattr_static(kind, name, None) for name in ways]
+    if not all(isinstance(each, FunctionType | _Method) for each in methods):
+        return ()
+    if is_users_class(kind) or (is_environment and not _takes_only_an_action(methods[0])):
+        return ()
+    return ways
+
+
+def _takes_only_an_action(step: Any) -> bool:
+    """An environment that is given its state too computes, and so can simply be run again."""
+    parameters = list(inspect.signature(inspect.unwrap(step)).parameters.values())[1:]
+    needed = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    return sum(p.kind is not p.VAR_POSITIONAL for p in needed) <= 1 and bool(needed)
 
 
 def _spaces_that_call_next(reach: Reachable) -> list[dict[str, Any]]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from graphloupe.record.errors import ArgumentError, DTypeError, ShapeError
 from graphloupe.record.notation import Array, brackets
 
 NUMBERS = (bool, int, float, complex)
+_SORTED = (dict, defaultdict)
 
 
 def is_array(leaf: Any) -> bool:
@@ -36,6 +38,30 @@ def named_leaves(name: str, tree: Any) -> list[tuple[str, Any]]:
     return [(name + jax.tree_util.keystr(path), leaf) for path, leaf in found]
 
 
+def mapped(change: Callable[[Any, Any], Any], tree: Any) -> Any:
+    """A tree with `change` of each path and leaf. Its dicts keep their order, which JAX sorts."""
+    return _ordered(jax.tree.map_with_path(change, tree), _key_orders(tree))
+
+
+def _dicts_in(tree: Any) -> Iterator[dict[Any, Any]]:
+    for each in jax.tree.leaves(tree, lambda part: type(part) in _SORTED):
+        if type(each) in _SORTED:
+            yield each
+            yield from _dicts_in([each[key] for key in sorted(each)])
+
+
+def _key_orders(tree: Any) -> list[list[Any]]:
+    return [list(each) for each in _dicts_in(tree)]
+
+
+def _ordered(tree: Any, orders: Sequence[Sequence[Any]]) -> Any:
+    """Put the keys of a newly made tree in these orders, as `batch.values()` depends on them."""
+    for each, keys in zip(list(_dicts_in(tree)), orders, strict=False):
+        for key in keys if each.keys() == set(keys) else ():
+            each[key] = each.pop(key)
+    return tree
+
+
 class Arguments:
     """The example call. Arrays are traced, and so are Python numbers of the types in `numbers`.
 
@@ -52,6 +78,7 @@ class Arguments:
         self._parameters, self._by_position = parameters, len(args)
         given = parameters.bind(args, named)
         self._trees = {name: jax.tree.structure(value) for name, value in given.items()}
+        self._orders = {name: _key_orders(value) for name, value in given.items()}
         found = [each for name, value in given.items() for each in named_leaves(name, value)]
         self._fixed = {
             at: (name, leaf)
@@ -73,6 +100,7 @@ class Arguments:
             (name, tree.unflatten([next(leaves) for _ in range(tree.num_leaves)]))
             for name, tree in self._trees.items()
         ]
+        values = [(name, _ordered(value, self._orders[name])) for name, value in values]
         by_position = [value for _, value in values[: self._by_position]]
         return by_position, dict(values[self._by_position :])
 

@@ -111,7 +111,7 @@ class _JaxAdapter(Step):
         living = {place: array for place, array in arrays.items() if _is_living(array)}
         chosen = {id(x): x for place, x in living.items() if self._donated.get(place, True)}
         spares = zip(chosen.values(), _copied(list(chosen.values())), strict=True)
-        with self._before.fetches.during_a_run() if self._before else nullcontext():
+        with self._before.fetches.during_a_run(tracing=False) if self._before else nullcontext():
             result = self._step(*args, **named)
         gone = {id(array) for array in living.values() if array.is_deleted()}
         self._donated = {

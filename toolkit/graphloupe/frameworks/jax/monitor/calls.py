@@ -13,7 +13,7 @@ import jax
 from graphloupe.frameworks.common.interrupts import finish
 from graphloupe.frameworks.common.parameters import Parameters
 from graphloupe.frameworks.common.slots import Slot
-from graphloupe.frameworks.jax.nests import named_leaves
+from graphloupe.frameworks.jax.nests import mapped, named_leaves
 from graphloupe.frameworks.jax.passes.programs import suspects
 from graphloupe.frameworks.jax.passes.recorder import recording
 from graphloupe.frameworks.jax.trace.native import JaxTrace, trace_call
@@ -67,7 +67,7 @@ class JaxCall:
                 values = given | {name: slot.value for name, slot in outside.items()}
                 self._function = _made_pure(step, list(given), len(args), outside)
                 # Containers of our own, as the user's may change again.
-                self._arguments = (), jax.tree.map(lambda leaf: leaf, values)
+                self._arguments = (), mapped(lambda _path, leaf: leaf, values)
                 self._title = partial(_pure_title, returned_names(step))
 
     @contextmanager

@@ -15,6 +15,7 @@ import numpy as np
 
 from graphloupe.frameworks.common.retyping import Retyping, functions_in, overridden, replaced
 from graphloupe.frameworks.jax import compat
+from graphloupe.frameworks.jax.nests import mapped
 from graphloupe.frameworks.jax.trace.sites import library_of
 from graphloupe.frameworks.jax.trace.tapping import tapped
 from graphloupe.frameworks.jax.trace.tracing import Traced
@@ -53,12 +54,12 @@ def retraced(traced: Traced, changes: Sequence[Change]) -> Traced:
                     retyping.wrap_variables(lines, partial(_widened, dtype=dtype))
                 case Recast(dtype) | Converted(dtype):
                     convert = _widened if change == _WIDE else _converted
-                    call = jax.tree.map(partial(convert, dtype=dtype), call)
+                    call = mapped(partial(_at_any_path, partial(convert, dtype=dtype)), call)
                     stack.enter_context(_layers_in(dtype))
                 case Setting("optax", name, value):
                     for cell in _optax_cells(name):
                         stack.enter_context(replaced(cell, "cell_contents", value))
-                    call = jax.tree.map_with_path(partial(_injected, name, value), call)
+                    call = mapped(partial(_injected, name, value), call)
                 case Setting(owner, name, value):
                     kinds = [kind for kind in _layers() if kind.__name__ == owner]
                     stack.enter_context(overridden(kinds, name, value))
@@ -73,6 +74,10 @@ def retraced(traced: Traced, changes: Sequence[Change]) -> Traced:
     if _WIDE in changes and _draws(again) != _draws(traced):
         raise UnavailableError("in float64 the call would draw other random numbers.")
     return again
+
+
+def _at_any_path(change: Callable[[Any], Any], _path: Any, leaf: Any) -> Any:
+    return change(leaf)
 
 
 def _is_float(value: Any) -> bool:

@@ -104,6 +104,9 @@ class Nodes:
         equation, site = variable.read_at
         value, origin = variable.constant, Origin(site.source, site.scope)
         dtype, shape = carried_type(variable.aval)
+        if shape and self._traced.state.fetches.gave(value):
+            self._add(variable, "input", (), {}, Origin(), "the fetched batch")
+            return
         # An Inf may be a mask's, but an array with a NaN in it is data that came in bad.
         if shape and (np.prod(shape) > LARGEST_CONSTANT or value_of(value).stats().nan):
             name = self._name_of(value)

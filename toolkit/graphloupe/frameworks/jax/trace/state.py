@@ -108,7 +108,7 @@ class State(Reachable):
         variables = Variables(self.containers, singles)
         witness = Witness(lambda value: holds(value, jax.core.Tracer))
         try:
-            with witness.observing(self.containers), self.fetches.during_a_run():
+            with witness.observing(self.containers), self.fetches.during_a_run(tracing=True):
                 yield
         finally:
             finish(lambda: variables.restore(witness))

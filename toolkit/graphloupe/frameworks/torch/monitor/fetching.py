@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import builtins
-import copy
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from graphloupe.frameworks.common.fetching import Fetches, seen_next
-from graphloupe.frameworks.torch import compat, nests
+from graphloupe.frameworks.common.fetching import Ask, Fetches, seen_next
+from graphloupe.frameworks.torch import compat
 from graphloupe.frameworks.torch.arrays import is_plain
 from graphloupe.frameworks.torch.monitor import interception
 from graphloupe.frameworks.torch.monitor.lineage import RandomState
@@ -36,16 +36,27 @@ class TorchFetches(Fetches):
         self._stand_ins: dict[int, Any] = {}
         """For each kept tensor, by its id, the one that every later run is handed."""
 
-    def is_data(self, value: Any) -> bool:
+    def is_data(self, leaf: Any) -> bool:
         with plainly():
-            return all(t.grad_fn is None for t in filter(is_plain, nests.leaves(value).values()))
+            return not is_plain(leaf) or (leaf.is_leaf and not isinstance(leaf, torch.nn.Parameter))
+
+    def bytes_to_copy(self, leaf: Any) -> int:
+        with plainly():
+            return leaf.nbytes if is_plain(leaf) or type(leaf) is np.ndarray else 0
 
     def random_state(self) -> RandomState:
         with plainly():
             return RandomState.now()
 
-    def unobserved(self) -> AbstractContextManager[Any]:
-        return interception.suspended()
+    @compat.never_compiled
+    def unobserved(self, ask: Ask, source: Any, fetch: Callable[[], Any]) -> Any:
+        """`torch.compile` sees the source's work as it would unwatched, and none of the copying."""
+        compiler = compat.set_frame_compiler(None)
+        try:
+            with interception.suspended():
+                return ask(source, partial(_compiled_by, compiler, fetch))
+        finally:
+            compat.set_frame_compiler(compiler)
 
     def first_run(self, fetched: Callable[[Any], None]) -> AbstractContextManager[None]:
         def kept(tensor: Any) -> Any:
@@ -67,31 +78,26 @@ class TorchFetches(Fetches):
         return self.repeating(_copying(stand_in))
 
 
+@compat.never_compiled
+def _compiled_by(compiler: Any, function: Callable[[], Any]) -> Any:
+    outer = compat.set_frame_compiler(compiler)
+    try:
+        return function()
+    finally:
+        compat.set_frame_compiler(outer)
+
+
 def _copying(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def copied(value: Any) -> Any:
+    """What to keep or give of a batch's leaf, which a step may well change in place."""
+
+    def copied(leaf: Any) -> Any:
         with plainly():
-            return _rebuilt(value, change)
+            if is_plain(leaf):
+                return change(leaf)
+        return leaf.copy() if type(leaf) is np.ndarray else leaf
 
     return copied
 
 
 def _cloned(tensor: Any) -> Any:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-
-
-def _rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of a batch, which a step may well change in place, with `change` of each tensor."""
-    if is_plain(value):
-        return change(value)
-    if type(value) is np.ndarray:
-        return value.copy()
-    if type(value) in (list, tuple):
-        return type(value)([_rebuilt(each, change) for each in value])
-    if isinstance(value, MutableMapping):
-        twin = copy.copy(value)
-        twin.update({key: _rebuilt(each, change) for key, each in value.items()})
-        return twin
-    parts: Mapping[str, Any] = nests.leaves(value)
-    if "" in parts:
-        return value
-    return nests.replaced(value, {path: _rebuilt(each, change) for path, each in parts.items()})
