@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import itertools
 import pickle
-import weakref
+import warnings
 
 import pytest
 
@@ -70,7 +70,6 @@ KINDS = {
     "user dict": (lambda x: collections.UserDict(x=x), lambda batch: batch["x"]),
     "pair": (lambda x: Pair(x, 1), lambda batch: batch[0]),
     "record": (Record, lambda batch: batch.x),
-    "circular": (circular, lambda batch: batch["all"]["x"]),
 }
 
 
@@ -88,12 +87,14 @@ def test_a_batch_of_any_kind_reaches_the_step_untouched_and_is_given_again(kind)
     assert given == [True] * BAD_CALL
 
 
-def test_a_batch_that_cannot_be_copied_still_reaches_the_step():
-    class Unique(dict):
-        def __copy__(self):
-            raise TypeError
+class Unique(dict):
+    def __copy__(self):
+        raise TypeError
 
-    source = (Unique(x=torch.tensor(float(at))) for at in range(3))
+
+@pytest.mark.parametrize("wrap", [circular, lambda x: Unique(x=x)])
+def test_a_batch_that_is_hard_to_copy_still_reaches_the_step(wrap):
+    source = (wrap(torch.tensor(float(at))) for at in range(3))
     step = gl.watch(lambda: next(source)["x"] + 1)
     assert [step().item() for _ in range(3)] == [1, 2, 3]
 
@@ -104,13 +105,12 @@ def test_the_copies_of_a_long_call_are_bounded(monkeypatch):
     clone = torch.Tensor.clone
 
     def noted(tensor):
-        copies.append(weakref.ref(made := clone(tensor)))
-        return made
+        copies.append(tensor.shape)
+        return clone(tensor)
 
     monkeypatch.setattr(torch.Tensor, "clone", noted)
-    assert (
-        gl.watch(lambda: torch.tensor(float(sum(len(next(source)) for _ in range(50)))))() == 5000
-    )
+    step = gl.watch(lambda: torch.ones(()) * sum(next(source).numel() for _ in range(50)))
+    assert step() == 5000
     assert len(copies) == 3
 
 
@@ -154,3 +154,34 @@ def test_the_copying_is_not_compiled():
         return len(graphs)
 
     assert graphs_of(gl.watch) == graphs_of(lambda step: step)
+
+
+@pytest.mark.parametrize("default", [None, "cpu"])
+def test_a_device_block_in_a_step_ends_with_the_block(default):
+    layer = torch.nn.Linear(2, 2)
+
+    def step():
+        x = torch.ones(2)
+        with torch.device("meta"):
+            y = layer(x)
+        return y, torch.ones(1).device.type
+
+    torch.set_default_device(default)
+    try:
+        assert gl.watch(step)()[1] == torch.ones(1).device.type == "cpu"
+    finally:
+        torch.set_default_device(None)
+
+
+def test_attention_keeps_its_fast_path_when_forward_is_called():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(layer, 1).eval(), torch.randn(1, 3, 8)
+    padding = torch.tensor([[False, False, True]])
+
+    def step(x, src_key_padding_mask):
+        return model.forward(x, src_key_padding_mask=src_key_padding_mask)
+
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        expected = step(x, padding)
+        for each in (step, model.forward):
+            assert torch.equal(gl.watch(each)(x, src_key_padding_mask=padding), expected)

@@ -181,6 +181,11 @@ def is_compiled(target: Any) -> bool:
     return compiled_module(target) is not None or target._compiled_call_impl is not None
 
 
+def is_default_device(mode: Any) -> bool:
+    """Whether a function mode is that of `set_default_device`, and not of `with torch.device`."""
+    return isinstance(mode, DeviceMode) and hasattr(mode, "old_device")
+
+
 def is_from_compiler(thing: Any) -> bool:
     """Whether this is a module or a function that `torch.compile` has been applied to."""
     if issubclass(type(thing), torch.nn.Module):

@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from torch.optim import optimizer as optimizers
 
+from graphloupe.frameworks.common.code_names import names_in
 from graphloupe.frameworks.common.retyping import in_force
 from graphloupe.frameworks.torch import compat, nests
 from graphloupe.frameworks.torch.arrays import flat, is_plain
@@ -64,7 +65,9 @@ class Intake:
     """
 
     def __init__(self, start: Snapshot, *, thorough: bool) -> None:
-        self.was_cut_short = thorough and _reaches_compiled_function(start.reach)
+        self.was_cut_short = thorough and (
+            _reaches_compiled_function(start.reach) or _may_enter_attention(start.reach)
+        )
         """Whether it should have been thorough, and could not be."""
         self.start = start
         self.entries: dict[_Place, Any] = {}
@@ -409,6 +412,13 @@ def _reaches_compiled_function(reach: Reach) -> bool:
     """It hides the ops that read its data. What a compiled module is given can be seen."""
     forwards = {id(vars(module).get("forward")) for module in reach.all_modules}
     return any(compat.is_from_compiler(each) and id(each) not in forwards for each in reach.others)
+
+
+def _may_enter_attention(reach: Reach) -> bool:
+    """A call of `forward` itself is no unit, and attention leaves its fast path under a mode."""
+    names = (name for code in reach.codes for name in names_in(code))
+    is_direct = "forward" in names or any(code.co_name == "forward" for code in reach.codes[:1])
+    return is_direct and any(isinstance(m, torch.nn.MultiheadAttention) for m in reach.all_modules)
 
 
 def _stamp(tensor: Any) -> tuple[int, int]:

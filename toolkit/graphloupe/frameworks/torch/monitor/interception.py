@@ -335,8 +335,8 @@ def _restack(*, wanted: bool) -> None:
     modes = [compat.pop_function_mode() for _ in range(compat.function_mode_count())]
     modes = [mode for mode in reversed(modes) if mode is not _MODE]
     if wanted:
-        # Each `with` block pops the top as it ends, but `with torch.device(…)` pops the bottom.
-        modes.insert(bool(modes and isinstance(modes[0], compat.DeviceMode)), _MODE)
+        # Each `with` block pops the top as it ends, but `set_default_device` pops the bottom.
+        modes.insert(bool(modes and compat.is_default_device(modes[0])), _MODE)
     for mode in modes:
         compat.push_function_mode(mode)
 
