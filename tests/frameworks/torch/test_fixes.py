@@ -288,6 +288,31 @@ def test_what_a_fix_does_to_the_loss_is_measured(tmp_path):
     assert "moves the loss by under 0.01% and the gradients by under 0.01%" in fix.outcome
 
 
+@pytest.mark.parametrize("kind", ["variable", "item", "gradient after the update"])
+def test_a_trial_that_changes_nothing_fails_as_the_call_did(kind):
+    weight, total, totals = torch.zeros(2, requires_grad=True), torch.ones(2), {"a": torch.ones(2)}
+    optimizer, weight.grad = torch.optim.SGD([weight]), torch.zeros(2)
+
+    def step():
+        nonlocal total
+        optimizer.step()
+        optimizer.zero_grad()
+        shares = weight / weight.sum()
+        if kind == "variable":
+            total = total + shares.detach()
+        elif kind == "item":
+            totals["a"] = totals["a"] + shares.detach()
+        else:
+            shares.sum().backward()
+
+    with pytest.raises(gl.NonFiniteError):
+        (watched := gl.watch(step))()
+    trace = watched.__graphloupe_trace__((), {})
+    results = zip(trace.graph.results, trace.titles, strict=True)
+    failed = [title for id, title in results if not trace.stats()[id].finite]
+    assert failed and trace.retried([]).failed == failed
+
+
 def test_a_variable_that_was_given_a_new_value_is_not_used_in_a_stable_form(tmp_path):
     body = "z = z * 300\nz = torch.sigmoid(z)\nloss = -torch.log(z).mean()"
     assert not any(

@@ -5,6 +5,8 @@ import copy
 import dataclasses
 import itertools
 import pickle
+import queue
+import sys
 import warnings
 
 import pytest
@@ -14,6 +16,7 @@ from graphloupe.frameworks.common import fetching
 from tests.frameworks.torch.test_watch_intake import (
     BAD_CALL,
     Trainer,
+    a_queue,
     assert_blames_the_division,
     batches,
     failure,
@@ -185,3 +188,36 @@ def test_attention_keeps_its_fast_path_when_forward_is_called():
         expected = step(x, padding)
         for each in (step, model.forward):
             assert torch.equal(gl.watch(each)(x, src_key_padding_mask=padding), expected)
+
+
+@pytest.mark.parametrize("name", ["__enter__", "__exit__", "raise_mode", "_push_cm_exit"])
+def test_ctrl_c_as_a_block_begins_or_ends_leaves_nothing_in_place(name):
+    def traces():
+        modes = torch.overrides._get_current_function_mode_stack()
+        return torch.nn.Module.__call__, queue.Queue.get, "next" in globals(), modes
+
+    def interrupted_at(turn):
+        source, waiting, calls = iter([torch.ones(2)]), a_queue([1]), itertools.count()
+        step = gl.watch(lambda: next(source) * waiting.get(), every=10**6)
+
+        def interrupt(frame, event, _):
+            is_ours = frame.f_globals["__name__"].startswith(("contextlib", "graphloupe"))
+            is_due = event == "call" and is_ours and frame.f_code.co_name == name
+            if is_due and next(calls) == turn:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            step()
+        except KeyboardInterrupt as error:
+            return error
+        finally:
+            sys.setprofile(None)
+
+    before = traces()
+    for turn in itertools.count():
+        if (kept_as_a_notebook_does := interrupted_at(turn)) is None:
+            break
+        assert traces() == before and torch.is_grad_enabled(), turn
+        del kept_as_a_notebook_does
+    assert turn

@@ -184,6 +184,9 @@ class Watched:
         except Exception as error:
             self._annotate(adapter, error)
             raise
+        except KeyboardInterrupt as interrupt:
+            interrupts.close_abandoned_blocks(interrupt)
+            raise
         finally:
             running.reset(token)
             self._seconds = time.monotonic() - start

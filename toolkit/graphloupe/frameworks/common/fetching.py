@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, Protocol
 
 from graphloupe.frameworks.common.batches import leaves_in, rebuilt
 from graphloupe.frameworks.common.code_names import names_in
+from graphloupe.frameworks.common.interrupts import finish
 from graphloupe.frameworks.common.reachable import Reachable, is_users_class
 from graphloupe.frameworks.common.retyping import replaced
 from graphloupe.ir.user_code import is_installed
@@ -60,7 +61,7 @@ class Fetches(ABC):
     next: Callable[..., Any] = staticmethod(seen_next)
 
     def __init__(self, reach: Reachable, things: Iterable[Any]) -> None:
-        self._sources = {id(each): each for each in things if _ways_to_fetch(type(each))}
+        self._sources = {id(each): each for each in things if _is_source(each)}
         self._spaces = _spaces_that_call_next(reach) if self._sources else []
         self._answers: dict[int, list[_Answer]] = {}
         self._closed: set[int] = set()
@@ -152,22 +153,28 @@ class Fetches(ABC):
             finally:
                 _asking.reset(token)
 
-        with ExitStack() as stack:
-            stack.callback(_asking.reset, _asking.set(ask_if_known))
-            for space in self._spaces:
-                if "next" not in space:
-                    stack.callback(self._withdraw_from, space)
-                    space["next"] = self.next
-            # The classes are changed, so that a source is as it was to whatever copies it.
-            for kind in set(map(type, self._sources.values())):
-                for name in set(_ways_to_fetch(kind)) - {"__next__"}:
-                    if not isinstance(method := inspect.getattr_static(kind, name), _Method):
-                        stack.enter_context(replaced(kind, name, _Method(method)))
-            yield
+        spaces = [space for space in self._spaces if "next" not in space]
+        # The classes are changed, so that a source is as it was to whatever copies it.
+        kinds = set(map(type, self._sources.values()))
+        ways = [(kind, name) for kind in kinds for name in _ways_to_fetch(kind)]
 
-    def _withdraw_from(self, space: dict[str, Any]) -> None:
-        if space.get("next") is self.next:  # The step may have assigned to that name.
-            del space["next"]
+        def withdraw() -> None:
+            _asking.set(outer)
+            for space in spaces:
+                if space.get("next") is self.next:  # The step may have assigned to that name.
+                    del space["next"]
+
+        try:
+            _asking.set(ask_if_known)
+            for space in spaces:
+                space["next"] = self.next
+            with ExitStack() as stack:
+                for kind, name in ways:
+                    if name != "__next__" and type(method := _member(kind, name)) is FunctionType:
+                        stack.enter_context(replaced(kind, name, _Method(method)))
+                yield
+        finally:
+            finish(withdraw)
 
 
 class _Method:
@@ -185,19 +192,28 @@ class _Method:
         return (self._seen if is_seen else self.__wrapped__).__get__(source, kind)
 
 
+def _is_source(thing: Any) -> bool:
+    kind: type = type(thing)
+    return bool(_ways_to_fetch(kind))
+
+
 @functools.lru_cache(1024)
-def _ways_to_fetch(kind: type) -> tuple[str, ...]:
+def _ways_to_fetch(kind: Any) -> tuple[str, ...]:
     """The methods by which its objects hand out data. The user's own environment is rewound."""
     if hasattr(kind, "__next__"):
         return ("__next__",)
     is_environment = hasattr(kind, "step") and hasattr(kind, "reset")
     ways = ("step", "reset") if is_environment else ("get",) * hasattr(kind, "get_nowait")
-    methods = [inspect.getattr_static(kind, name, None) for name in ways]
+    methods = [_member(kind, name) for name in ways]
     if not all(isinstance(each, FunctionType | _Method) for each in methods):
         return ()
     if is_users_class(kind) or (is_environment and not _takes_only_an_action(methods[0])):
         return ()
     return ways
+
+
+def _member(kind: type, name: str) -> Any:
+    return inspect.getattr_static(kind, name, None)
 
 
 def _takes_only_an_action(step: Any) -> bool:

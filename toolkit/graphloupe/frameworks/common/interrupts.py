@@ -6,7 +6,7 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 _MOST_INTERRUPTS = 5
@@ -41,6 +41,19 @@ def finish(work: Callable[[], object], pending: KeyboardInterrupt | None = None)
 def gave_up(interrupt: KeyboardInterrupt) -> bool:
     """Whether this Ctrl-C left a rollback unfinished."""
     return HALF_DONE in getattr(interrupt, "__notes__", ())
+
+
+def close_abandoned_blocks(interrupt: KeyboardInterrupt) -> None:
+    """End each `with` block of ours that a Ctrl-C left open, by coming as it began or ended.
+
+    Only the traceback still holds such a block's generator, and a notebook keeps the traceback.
+    """
+    for frame, _ in reversed(list(traceback.walk_tb(interrupt.__traceback__))):
+        module = str(frame.f_globals.get("__name__"))
+        if module == "contextlib" or module.startswith("graphloupe.frameworks."):
+            with suppress(RuntimeError):  # It is still running.
+                frame.clear()
+                _ = frame.f_locals  # Reading it drops the copy that a debugger may have made.
 
 
 @contextmanager

@@ -24,6 +24,8 @@ push_function_mode = torch._C._push_on_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack
 function_mode_count = torch._C._len_torch_function_stack
 DeviceMode = _device.DeviceContext
+set_grad_enabled = torch._C._set_grad_enabled
+"""Unlike `no_grad`, it runs no Python, in which a Ctrl-C could leave autograd off."""
 set_frame_compiler = _frames.set_eval_frame
 without_dispatch_modes = _python_dispatch._disable_current_modes
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack

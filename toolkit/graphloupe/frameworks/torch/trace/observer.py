@@ -120,13 +120,17 @@ def is_recording() -> bool:
 @contextmanager
 def plainly() -> Iterator[None]:
     """Run ops as they are: with no autograd, no autocast and no mode of anyone's."""
+    had_gradients = torch.is_grad_enabled()
     with (
         compat.without_dispatch_modes() if compat.dispatch_mode_count() else nullcontext(),
         compat.without_function_modes(),
-        torch.no_grad(),
         compat.without_autocast(),
     ):
-        yield
+        try:
+            compat.set_grad_enabled(False)
+            yield
+        finally:
+            compat.set_grad_enabled(had_gradients)
 
 
 def eagerly() -> AbstractContextManager[Any]:

@@ -51,6 +51,8 @@ class PlainRun(Observer):
         `titles` has those of the traced call, by path or by name. None says that something else
         is not finite, so that only a trace can tell whether it counts.
         """
+        # A variable is known by the tensor that it holds, so it is found before it is rebound.
+        variables = naming.places(reach, {}, [], {})
         try:
             with register_optimizer_step_pre_hook(self._before_update):
                 result = self.limits.call(self, function)
@@ -59,6 +61,7 @@ class PlainRun(Observer):
             with plainly():
                 optimizers = list(dict.fromkeys([*reach.optimizers, *self.optimizers]))
                 places = naming.places(reach, paths, optimizers, arguments)
+                places += [each for each in variables if each.owner is None]
                 names = list(self._bad_results(result, places, titles))
             return [titles[name] for name in names] if set(names) <= titles.keys() else None
         finally:
@@ -74,8 +77,12 @@ class PlainRun(Observer):
         names: dict[Key, tuple[str, Any]] = {}
         for place in places:
             is_gradient = place.owner is not None and place.optimizer is None
-            if is_gradient and (
-                self._has_scaled or id(place.owner) in stepped or self._is_changed(place.owner)
+            if (
+                is_gradient
+                and place.name not in titled
+                and (
+                    self._has_scaled or id(place.owner) in stepped or self._is_changed(place.owner)
+                )
             ):
                 continue  # It has been used, or rejected.
             if (tensor := local(place.get())) is None:
