@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Protocol
 
 from graphloupe.frameworks.common.batches import leaves_in, rebuilt
 from graphloupe.frameworks.common.code_names import names_in
-from graphloupe.frameworks.common.interrupts import finish
+from graphloupe.frameworks.common.interrupts import followed_by
 from graphloupe.frameworks.common.reachable import Reachable, is_users_class
 from graphloupe.frameworks.common.retyping import replaced
 from graphloupe.ir.user_code import is_installed
@@ -164,7 +164,7 @@ class Fetches(ABC):
                 if space.get("next") is self.next:  # The step may have assigned to that name.
                     del space["next"]
 
-        try:
+        with followed_by(withdraw):
             _asking.set(ask_if_known)
             for space in spaces:
                 space["next"] = self.next
@@ -173,8 +173,6 @@ class Fetches(ABC):
                     if name != "__next__" and type(method := _member(kind, name)) is FunctionType:
                         stack.enter_context(replaced(kind, name, _Method(method)))
                 yield
-        finally:
-            finish(withdraw)
 
 
 class _Method:

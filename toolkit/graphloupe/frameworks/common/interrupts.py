@@ -38,6 +38,18 @@ def finish(work: Callable[[], object], pending: KeyboardInterrupt | None = None)
         raise pending
 
 
+@contextmanager
+def followed_by(cleanup: Callable[[], object]) -> Iterator[None]:
+    """End a block with work that is safe to repeat. A Ctrl-C does not cut it short."""
+    try:
+        try:
+            yield
+        finally:
+            cleanup()
+    except KeyboardInterrupt as interrupt:
+        finish(cleanup, interrupt)
+
+
 def gave_up(interrupt: KeyboardInterrupt) -> bool:
     """Whether this Ctrl-C left a rollback unfinished."""
     return HALF_DONE in getattr(interrupt, "__notes__", ())

@@ -24,7 +24,7 @@ import torch
 from torch.optim import optimizer as optimizers
 
 from graphloupe.frameworks.common.code_names import names_in
-from graphloupe.frameworks.common.interrupts import finish
+from graphloupe.frameworks.common.interrupts import followed_by
 from graphloupe.frameworks.common.retyping import in_force
 from graphloupe.frameworks.torch import compat, nests
 from graphloupe.frameworks.torch.arrays import flat, is_plain
@@ -171,13 +171,11 @@ class _Run:
             now.in_unit = False
             interception.observe(outer if now.observer is self else now.observer)
 
-        try:
+        with followed_by(stop):
             hooks.append(optimizers.register_optimizer_step_pre_hook(self._before_update))
             hooks.append(optimizers.register_optimizer_step_post_hook(self._after_update))
             interception.observe(self)
             yield
-        finally:
-            finish(stop)
 
     def _before_update(self, optimizer: Any, args: Any, named: Any) -> None:
         """An update reads only state, and has many ops. A closure is the user's code, though."""
