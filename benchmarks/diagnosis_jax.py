@@ -13,6 +13,7 @@ line and a verified fix. It runs on Linux, on the CPU.
 from __future__ import annotations
 
 import argparse
+import gc
 import multiprocessing
 import re
 import time
@@ -24,6 +25,7 @@ import jax.numpy as jnp
 
 import graphloupe as gl
 from benchmarks import jax_models
+from graphloupe.frameworks.jax.trace.spares import return_freed_memory
 
 MOST_STEPS, MOST_MEMORY, MOST_FOR_DEPTH = 10, 1.3, 13
 MODELS, FAULTS = ("gpt2", "llama", "resnet"), ("forward", "backward", "update")
@@ -59,7 +61,10 @@ def measure(name: str, fault: str, sizes: dict[str, int]) -> Row:
     start = time.process_time()
     step.lower(params, state, batch, keep).compile()
     compile = time.process_time() - start
-    params, state, _ = jax.block_until_ready(healthy(params, state, batch, keep))
+    # The watch compiles its own check on its first call, which is as a rule long before a failure.
+    params, state, _ = gl.watch(healthy)(params, state, batch, keep)
+    gc.collect()
+    return_freed_memory()
     peak_bytes()
     start = time.process_time()
     for _ in range(2):
