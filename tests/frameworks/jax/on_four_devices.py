@@ -101,6 +101,7 @@ BODIES = {
     "gather": lambda w, x: x + lax.all_gather(x, "b").cumsum(0)[1],
     "scatter": lambda w, x: lax.psum_scatter(jnp.tile(x, (2, 1)) ** 2, "a", tiled=True),
     "ring": lambda w, x: lax.ppermute(x, "b", [(0, 1), (1, 0)]) * lax.axis_index("a"),
+    "pipeline": lambda w, x: lax.ppermute(x, "a", [(0, 1)]),
     "exchange": lambda w, x: lax.all_to_all(x, "a", 0, 1, tiled=True).reshape(x.shape),
     "branch": lambda w, x: lax.cond(x.sum() > 0, jnp.exp, jnp.sin, x),
     "loop": lambda w, x: lax.while_loop(lambda y: abs(y).sum() < 99, lambda y: y * 2, x),
@@ -146,3 +147,17 @@ def test_a_sharded_value_answers_as_one_on_the_host(kind):
         np.testing.assert_array_equal(ours.exponents(), theirs.exponents())
         np.testing.assert_array_equal(ours.tile(window), theirs.tile(window))
         assert ours.next_bad() == theirs.next_bad()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: lax.ppermute(x, ("b", "a"), [(0, 1), (1, 3)]),
+        lambda x: lax.all_gather(x, ("b", "a"), tiled=True),
+    ],
+)
+def test_a_collective_over_two_axes_gives_what_the_devices_give(body):
+    mesh, spec = jax.make_mesh((2, 2), ("a", "b"), axis_types=(AxisType.Auto,) * 2), P(("a", "b"))
+    mapped = jax.jit(jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec))
+    trace = trace_call(mapped, [X])
+    np.testing.assert_array_equal(trace.value(trace.graph.outputs[0]).numpy(), mapped(X))

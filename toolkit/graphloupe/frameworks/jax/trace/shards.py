@@ -77,9 +77,11 @@ def _applied(equation: Any, args: list[Any]) -> Sequence[Any]:
     if name == "all_gather_invariant":
         axis, tiled = params["all_gather_dimension"], params["tiled"]
         return [lax.all_gather(*args, params["axis_name"], axis=axis, tiled=tiled)]
+    if name == "ppermute":
+        return [_permuted(each, params["axis_name"], params["perm"]) for each in args]
     if name in _MAPS:
-        # `vmap` lacks a few collectives, such as those over groups. The map then stays shut.
-        with suppress(NotImplementedError), jax.named_scope("shard_map"):
+        # `vmap` lacks a few collectives, as over groups or several axes. The map then stays shut.
+        with suppress(NotImplementedError, AssertionError), jax.named_scope("shard_map"):
             return (_shard_map if name == "shard_map" else _pmap)(params, args)
         return compat.bind(equation, *args)
     if name == "custom_linear_solve":
@@ -95,6 +97,20 @@ def _applied(equation: Any, args: list[Any]) -> Sequence[Any]:
         return _CONTROLS[name](equation, args)
     unplaced = {key: None for key in _SHARDINGS if key in params}
     return compat.bind_here(equation.primitive, {**params, **unplaced}, args)
+
+
+def _permuted(array: Any, axes: Sequence[Any], pairs: Sequence[tuple[int, int]]) -> Any:
+    """`ppermute`, where a device that is sent nothing gets 0. `vmap` lacks that case."""
+    axis, *others = axes
+    if others:
+        raise NotImplementedError
+    if len(pairs) == lax.axis_size(axis):
+        return lax.ppermute(array, axis, pairs)
+    senders = {receiver: sender for sender, receiver in pairs}
+    table = np.array([senders.get(at, -1) for at in range(lax.axis_size(axis))])
+    sender = jnp.asarray(table)[lax.axis_index(axis)]
+    blocks = lax.all_gather(array, axis)
+    return jnp.where(sender < 0, jnp.zeros((), array.dtype), blocks[sender])
 
 
 def _scan(equation: Any, args: list[Any]) -> list[Any]:
