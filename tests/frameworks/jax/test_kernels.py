@@ -95,10 +95,18 @@ def test_an_operand_that_is_repeated_gives_jaxs_bits(name, dtype):
         assert assert_same(getattr(lax, name), repeated, x) == [name]
 
 
-@pytest.mark.parametrize("shape", [(), (0, 3), (1,), (3, 10_000), (2, 1 << 18), (7, 100_003)])
+@pytest.mark.parametrize("shape", [(), (0, 3), (1,), (3, 10_000), (2, 1 << 19), (7, 100_003)])
 def test_any_number_of_pieces_is_put_together(shape):
     x = jnp.asarray(np.random.default_rng(0).normal(size=shape).astype("float32"))
     assert assert_same(lambda x: jnp.exp(x) - x, x) == ["exp", "sub"]
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "div", "max", "pow"])
+def test_an_operand_that_is_all_nan_gives_jaxs_bits(name):
+    x, _ = operands("float32")
+    for spoilt in (x * np.nan, (x * np.nan).at[-1, -1].set(2), jnp.float32(np.nan)):
+        assert_same(getattr(lax, name), x, spoilt)
+        assert_same(getattr(lax, name), spoilt, x)
 
 
 def test_a_new_shape_compiles_nothing(caplog):

@@ -4,6 +4,8 @@ import gc
 import itertools
 import queue
 import weakref
+from dataclasses import make_dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -90,6 +92,7 @@ def test_a_failure_keeps_one_copy_of_a_donated_state_and_no_bad_result(monkeypat
     assert min(during) == before + 6  # A run in float64 cannot donate.
 
     step.__wrapped__(params, state, GOOD)  # Training goes on, and deletes the user's arrays.
+    assert params[1].is_deleted()
     trace = step.recording.subject.snapshot()
     np.testing.assert_array_equal(trace.value(1).numpy(), np.eye(13) + 1)
     assert trace.retried(()).failed
@@ -230,3 +233,23 @@ def test_the_error_names_the_variable_that_holds_the_watch():
         )
     with pytest.raises(gl.Error, match=r"Give what gl.watch\(root\) returned"):
         gl.explore(space["root"])
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, -1e9])
+def test_one_bad_element_of_a_large_result_is_seen_and_a_healthy_one_can_be_donated(bad):
+    step = gl.watch(
+        jax.jit(lambda x, y: x.at[70_001].add(y), donate_argnums=0), action=gl.Watch(big=1e6)
+    )
+    first = step(jnp.ones(100_000), 1.0)
+    second = step(first, 1.0)
+    assert first.is_deleted()
+    assert failure(step, second, bad).diagnosis.symptom.index == (70_001,)
+
+
+@pytest.mark.parametrize("record", [SimpleNamespace, make_dataclass("Metrics", ["loss"])])
+@pytest.mark.parametrize("name", ["jax", "torch"])
+def test_a_nan_in_a_returned_record_is_seen(name, record):
+    library = jnp if name == "jax" else framework("torch")
+    step = gl.watch(lambda x: record(loss=library.log(x).sum()))
+    assert type(step(library.ones(2))) is record
+    assert Cause.DOMAIN in failure(step, -library.ones(2)).diagnosis.causes

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -36,6 +38,24 @@ def named_leaves(name: str, tree: Any) -> list[tuple[str, Any]]:
         holders = {path for path, each in outer if isinstance(each, variable)}
         found = [(path[:-1] if path[:-1] in holders else path, leaf) for path, leaf in found]
     return [(name + jax.tree_util.keystr(path), leaf) for path, leaf in found]
+
+
+def with_records_opened(result: Any) -> Any:
+    """A result in which each dataclass or namespace that hides arrays from JAX is a dict."""
+
+    def opened(leaf: Any) -> Any:
+        if not _is_record(leaf):
+            return leaf
+        fields = dict(vars(leaf))
+        holds_array = any(isinstance(each, jax.Array) for each in jax.tree.leaves(fields))
+        return fields if holds_array else leaf
+
+    return jax.tree.map(opened, result) if any(map(_is_record, jax.tree.leaves(result))) else result
+
+
+def _is_record(leaf: Any) -> bool:
+    kind = type(leaf)
+    return kind is SimpleNamespace or (dataclasses.is_dataclass(kind) and bool(kind.__dictoffset__))
 
 
 def mapped(change: Callable[[Any, Any], Any], tree: Any) -> Any:

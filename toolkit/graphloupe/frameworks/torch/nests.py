@@ -1,10 +1,11 @@
-"""Arguments and results that are nested in tuples, lists, dicts and dataclasses."""
+"""Arguments and results that are nested in tuples, lists, dicts, dataclasses and namespaces."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ def _children(nest: Any, name: str) -> list[tuple[Any, str, Any]] | None:
     if dataclasses.is_dataclass(nest) and not isinstance(nest, type | torch.nn.Module):
         keys = [field.name for field in dataclasses.fields(nest)]
         return [(key, f"{name}.{key}".lstrip("."), getattr(nest, key)) for key in keys]
+    if type(nest) is SimpleNamespace:
+        return [(key, f"{name}.{key}".lstrip("."), item) for key, item in vars(nest).items()]
     return None
 
 

@@ -20,11 +20,11 @@ from graphloupe.frameworks.jax.arrays import to_host
 from graphloupe.frameworks.jax.compat import refill
 from graphloupe.frameworks.jax.monitor.calls import JaxCall, Past, host_state, result_title
 from graphloupe.frameworks.jax.monitor.layers import Weights, state_among, weights_in
-from graphloupe.frameworks.jax.nests import named_leaves
+from graphloupe.frameworks.jax.nests import named_leaves, with_records_opened
 from graphloupe.frameworks.jax.trace.state import State, holds
 from graphloupe.frameworks.jax.trace.titles import returned_names
 from graphloupe.frameworks.jax.trace.tracing import Traced
-from graphloupe.frameworks.jax.trace.values import value_of
+from graphloupe.frameworks.jax.trace.values import is_on_host, value_of
 from graphloupe.ir.dtypes import host_array
 from graphloupe.monitor.adapter import Repeatable, Step, Undone
 from graphloupe.monitor.host_state import HostState, host_peak
@@ -40,6 +40,7 @@ def open_adapter(step: Callable[..., Any]) -> Step:
     return _JaxAdapter(step)
 
 
+_FEW = 1 << 16
 _copies = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
 _peaks = jax.jit(lambda arrays: jnp.stack([_peak(array) for array in arrays]))
 
@@ -128,7 +129,7 @@ class _JaxAdapter(Step):
         return State(self._step, self._parameters.bind(args, named))
 
     def suspects(self, result: Any, limit: float) -> Iterator[tuple[str, Array]]:
-        self._result = result
+        self._result = result = with_records_opened(result)
         self._leaves = leaves = jax.tree.leaves((result, self._written))
         self._peaks = _peaks_by_position(leaves)
         if len(leaves) != len(self._previous):  # A position now means another leaf.
@@ -144,7 +145,7 @@ class _JaxAdapter(Step):
 
     def note_in(self, journal: Journal, result: Any, *, sampled: bool) -> None:
         if len(self._leaves) != self._loss_at[0]:
-            self._loss_at = len(self._leaves), _position_of_loss(result, self._peaks)
+            self._loss_at = len(self._leaves), _position_of_loss(self._result, self._peaks)
         if self._loss_at[1] in self._peaks:
             journal.note_loss(self._peaks[self._loss_at[1]])
         if sampled:
@@ -264,13 +265,23 @@ def _copied(arrays: list[Any]) -> list[Any]:
         return [jnp.copy(array) for array in arrays]
 
 
+def _peak_in_place(array: Array) -> float:
+    """`_peak` of an array on the CPU, where NumPy finds it many times as fast as XLA."""
+    peak = float(np.maximum(-array.min(), array.max()))
+    return math.inf if math.isnan(peak) else peak
+
+
 def _peaks_by_position(leaves: Sequence[Any]) -> dict[int, float]:
     """`_peak` of each leaf that holds floats."""
     found: dict[int, float] = {}
     groups: dict[Any, list[int]] = {}
     for at, leaf in enumerate(leaves):
         if isinstance(leaf, jax.Array):
-            if not isinstance(leaf, jax.core.Tracer) and _is_inexact(leaf.dtype):
+            if isinstance(leaf, jax.core.Tracer) or not _is_inexact(leaf.dtype):
+                continue
+            if leaf.size > _FEW and leaf.dtype == np.float32 and is_on_host(leaf):
+                found[at] = _peak_in_place(np.asarray(leaf))
+            else:
                 groups.setdefault(leaf.sharding, []).append(at)
         elif (peak := host_peak(leaf)) is not None:
             found[at] = peak

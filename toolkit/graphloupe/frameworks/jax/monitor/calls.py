@@ -19,7 +19,7 @@ from graphloupe.frameworks.jax.passes.recorder import recording
 from graphloupe.frameworks.jax.trace.native import JaxTrace, trace_call
 from graphloupe.frameworks.jax.trace.state import State
 from graphloupe.frameworks.jax.trace.titles import as_returned, returned_names
-from graphloupe.frameworks.jax.trace.values import value_of
+from graphloupe.frameworks.jax.trace.values import is_finite
 from graphloupe.frameworks.jax.translate.importing import imported
 from graphloupe.monitor.adapter import Captured, Traced
 from graphloupe.monitor.host_state import HostState
@@ -122,7 +122,7 @@ class JaxCall:
 
 def _recorded(trace: JaxTrace) -> Recording | None:
     """XLA at work on a call that it compiles to give NaN or Inf; None if it gives none."""
-    if trace.cut_short or all(value_of(array).stats().finite for array in trace.as_called()):
+    if trace.cut_short or all(map(is_finite, trace.as_called())):
         return None
     name = trace.recording.name
     with trace.staged():

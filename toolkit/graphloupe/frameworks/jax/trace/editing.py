@@ -19,7 +19,7 @@ from graphloupe.frameworks.jax.nests import mapped
 from graphloupe.frameworks.jax.trace.sites import library_of
 from graphloupe.frameworks.jax.trace.tapping import tapped
 from graphloupe.frameworks.jax.trace.tracing import Traced
-from graphloupe.frameworks.jax.trace.values import value_of
+from graphloupe.frameworks.jax.trace.values import is_finite, value_of
 from graphloupe.frameworks.jax.translate.running import as_called
 from graphloupe.record.edits import Change, Converted, Recast, Retyped, Setting
 from graphloupe.record.errors import UnavailableError
@@ -172,7 +172,7 @@ def run_trial(
     names = [*(read.title for read in traced.reads), *titles]
     results, added = arrays[: len(names)], arrays[len(names) :]
     spoilt = zip(names, results, strict=True)
-    failed = [name for name, array in spoilt if not value_of(array).stats().finite]
+    failed = [name for name, array in spoilt if not is_finite(array)]
     outputs, gradients, losses = {}, dict[str, Array](), []
     for title, node, array in zip(titles, nodes, results[len(traced.reads) :], strict=True):
         if jnp.issubdtype(array.dtype, jnp.inexact):

@@ -29,7 +29,9 @@ ELEMENTWISE = frozenset(
         *("xor", "shift_left", "shift_right_logical", "select_n", "convert_element_type"),
     )
 )
-_SHORT, _LONG = 1 << 13, 1 << 18
+_SPREADING = ("add", "add_any", "sub", "mul", "div", "neg", "square", "sqrt")
+"""These give NaN wherever an operand is NaN, as most are once a call has failed."""
+_SHORT, _LONG = 1 << 13, 1 << 19
 _ALIGNMENT = 64
 """XLA uses a buffer of NumPy's as it is, if that begins at a multiple of so many bytes."""
 
@@ -91,7 +93,7 @@ def _is_plain(equation: Any, operands: Sequence[Any]) -> bool:
 
 def _in_pieces(equation: Any, arrays: Sequence[Array], shape: Index, dtype: Any) -> Array:
     result = _empty(shape, dtype)
-    flat, length = result.reshape(-1), _LONG if result.size > 4 * _SHORT else _SHORT
+    flat, length = result.reshape(-1), _LONG if result.size > 8 * _SHORT else _SHORT
     operands = [
         _packed(np.broadcast_to(each, shape)).reshape(-1) if each.ndim or not shape else each
         for each in arrays
@@ -99,8 +101,15 @@ def _in_pieces(equation: Any, arrays: Sequence[Array], shape: Index, dtype: Any)
     kernel = _kernel(equation)
     for start in range(0, flat.size, length):
         pieces = [_piece(each, start, length) if each.ndim else each for each in operands]
-        flat[start : start + length] = np.asarray(kernel(*pieces))[: flat.size - start]
+        if equation.primitive.name in _SPREADING and any(map(_is_all_nan, pieces)):
+            flat[start : start + length] = np.nan
+        else:
+            flat[start : start + length] = np.asarray(kernel(*pieces))[: flat.size - start]
     return result
+
+
+def _is_all_nan(piece: Array) -> bool:
+    return piece.dtype.kind == "f" and math.isnan(piece.flat[0]) and bool(np.isnan(piece).all())
 
 
 def _kernel(equation: Any) -> Callable[..., Any]:

@@ -32,7 +32,7 @@ from graphloupe.frameworks.jax.trace.spares import Spares, return_freed_memory
 from graphloupe.frameworks.jax.trace.state import State
 from graphloupe.frameworks.jax.trace.steps import Ran, Variable
 from graphloupe.frameworks.jax.trace.tracing import Traced
-from graphloupe.frameworks.jax.trace.values import value_of
+from graphloupe.frameworks.jax.trace.values import is_finite, value_of
 from graphloupe.frameworks.jax.trace.walking import Walk
 from graphloupe.frameworks.jax.translate.running import as_called, settings
 from graphloupe.ir import progress
@@ -99,12 +99,10 @@ class JaxTrace(Diagnosable):
         self.traced, self.staged = traced, staged
         self.call: int | None = None
         return_freed_memory()
-        self.operands = traced.operands(lasting=lasting)
+        self.operands = traced.operands(list(traced.batch_on_the_cpu()) if lasting else ())
         """An array for each input of the jaxpr."""
         self.given = {id(leaf): node for node, leaf in enumerate(traced.arguments.examples)}
         """The input node of each of the call's leaves, by its `id`."""
-        self._spares = Spares(traced.arguments.examples, self.operands, traced.donated())
-        traced.keep(self.operands)
         self._seconds, self._deadline = seconds, monotonic() + seconds
         self._wide = compat.has_wide_types()
         self._meshes = Meshes.now()
@@ -113,6 +111,9 @@ class JaxTrace(Diagnosable):
         self._kept: dict[int, Any] = {}
         self._opened: dict[int, Graph | None] = {}
         self._walk = self._walked()
+        self._spares = Spares(self.operands, traced.donated())  # Not beside the walk's arrays.
+        self.operands = self._spares.arrays
+        traced.keep(self.operands)
         self._leaves = self._walk.leaves(self.operands)
         self._nodes = Nodes(traced, self._walk, traced.arguments.names)
         self._shown = [] if self.cut_short else self._name_results(title)
@@ -159,9 +160,14 @@ class JaxTrace(Diagnosable):
             raise UnavailableError(fact, "A larger timeout lets it go on.")
 
     def diagnosis(self) -> Diagnosis | None:
+        return self._found
+
+    @cached_property
+    def _found(self) -> Diagnosis | None:
         self._deadline = monotonic() + self._seconds
         try:
-            return super().diagnosis()
+            with self._meshes.in_force(), self._spares.set_aside():
+                return super().diagnosis()
         finally:
             self._deadline = math.inf
 
@@ -289,7 +295,7 @@ class JaxTrace(Diagnosable):
     def _as_before(self, node: int, array: Any) -> Any:
         """Refuse a value that has lost the NaN or the Inf that it had when the call was walked."""
         before = self._measures.stats.get(self._nodes.variables[node])
-        if before is not None and not before.finite and value_of(array).stats().finite:
+        if before is not None and not before.finite and is_finite(array):
             raise UnavailableError(
                 f"{self.graph[node].label} was not finite, but is when it is computed again.",
                 "A NumPy array that the call read may have been written to since.",
@@ -327,8 +333,8 @@ class JaxTrace(Diagnosable):
                 again = retraced(self.traced, changes)
             first = len(self.titles) - len(self.traced.results.paths)
             nodes = [self.graph[id] for id in self.graph.outputs[first:]]
-            with self._spares.set_aside():
-                failed, readings = run_trial(again, self.titles[first:], nodes)
+            return_freed_memory()
+            failed, readings = run_trial(again, self.titles[first:], nodes)
         return Retried(failed, readings, partial(self._trace_of, again))
 
     def _trace_of(self, changed: Traced) -> JaxTrace:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import platform
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from graphloupe.frameworks.common.interrupts import finish
@@ -17,21 +17,24 @@ from graphloupe.frameworks.jax.compat import refill
 
 
 class Spares:
-    """The copies among `operands` of the arrays at the `donated` positions of those `given`."""
+    """Some arrays, of which those at the `donated` positions are copied."""
 
-    def __init__(
-        self, given: Sequence[Any], operands: Sequence[Any], donated: Sequence[int]
-    ) -> None:
-        self._pairs = [
-            (weakref.ref(given[at]), operands[at])
-            for at in donated
-            if isinstance(given[at], jax.Array)
-        ]
+    def __init__(self, given: Sequence[Any], donated: Sequence[int]) -> None:
+        return_freed_memory()
+        self.arrays = list(given)
+        for at in donated:
+            self.arrays[at] = jnp.array(given[at], copy=True)
+        self._pairs = [(weakref.ref(given[at]), self.arrays[at]) for at in donated]
+        self._thread = threading.get_ident()
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
-        """Make room for a run of the call: meanwhile, a copy shares its original's memory."""
-        pairs = [(original(), copy) for original, copy in self._pairs]
+        """Make room for runs of the call: meanwhile, a copy shares its original's memory.
+
+        Only the thread that trains may, since no other can tell that the originals will last.
+        """
+        is_safe = threading.get_ident() == self._thread
+        pairs = [(original(), copy) for original, copy in self._pairs if is_safe]
         pairs = [(x, copy) for x, copy in pairs if x is not None and not x.is_deleted()]
 
         def copy_again() -> None:
@@ -42,7 +45,6 @@ class Spares:
         try:
             for original, copy in pairs:
                 refill(copy, original)
-            return_freed_memory()
             yield
         finally:
             finish(copy_again)

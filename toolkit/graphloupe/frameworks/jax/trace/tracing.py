@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,7 +15,14 @@ from graphloupe.frameworks.common.parameters import Parameters
 from graphloupe.frameworks.common.slots import Slot
 from graphloupe.frameworks.jax import compat
 from graphloupe.frameworks.jax.arrays import to_host
-from graphloupe.frameworks.jax.nests import NUMBERS, Arguments, Results, is_array, named_leaves
+from graphloupe.frameworks.jax.nests import (
+    NUMBERS,
+    Arguments,
+    Results,
+    is_array,
+    named_leaves,
+    with_records_opened,
+)
 from graphloupe.frameworks.jax.trace.modules import parts_of, prefixes_of
 from graphloupe.frameworks.jax.trace.own_rules import showing_rules, uses_own_rule
 from graphloupe.frameworks.jax.trace.reads import MOST_READS, Read, Reads
@@ -87,12 +94,9 @@ class Traced:
         """The call as the user's code now stands, with these arguments."""
         return Traced(self._fn, args, named, self.state)
 
-    def operands(self, *, lasting: bool = False) -> list[Any]:
-        """The call's arrays. NumPy's are copied, and so are those that the call donates.
-
-        If they are to be `lasting`, so is the batch on the CPU, where it may be NumPy's memory too.
-        """
-        copied, arrays = {*self.donated(), *(self._batch_on_the_cpu() if lasting else ())}, []
+    def operands(self, copied: Collection[int] | None = None) -> list[Any]:
+        """The call's arrays. NumPy's are copied, as are those at `copied`, or else the donated."""
+        copied, arrays = set(self.donated() if copied is None else copied), []
         for at, (name, leaf) in enumerate(
             zip(self.arguments.names, self.arguments.examples, strict=True)
         ):
@@ -113,8 +117,8 @@ class Traced:
         taken = {id(atom) for equation in jaxpr.eqns for atom in compat.donated(equation)}
         return [at for at, variable in enumerate(jaxpr.invars) if id(variable) in taken]
 
-    def _batch_on_the_cpu(self) -> Iterator[int]:
-        """The positions of the batch's arrays on the CPU, as far as there is room to copy them."""
+    def batch_on_the_cpu(self) -> Iterator[int]:
+        """The positions of some megabytes of data that may be the memory of a NumPy array too."""
         room, weights = _MOST_COPIED_BYTES, self.weights()
         for at, (name, leaf) in enumerate(
             zip(self.arguments.names, self.arguments.examples, strict=True)
@@ -186,6 +190,7 @@ class Traced:
             else:
                 result = self._reads.call(lambda: self._fn(*args, **named))
                 read = self._reads.tracers
+            result = with_records_opened(result)
             self._latest = Results(result, on_host=not read)
             return [*read, *self._latest.traced(result)]
 

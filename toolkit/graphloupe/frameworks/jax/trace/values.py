@@ -25,6 +25,11 @@ def value_of(array: Any) -> Value:
     return HostValue(to_host(array))
 
 
+def is_finite(array: Any) -> bool:
+    value = value_of(array)
+    return value.next_bad() is None if isinstance(value, HostValue) else value.stats().finite
+
+
 def is_on_host(array: Any) -> bool:
     """Whether an array lies in the memory of one CPU device."""
     first, *others = array.devices()
