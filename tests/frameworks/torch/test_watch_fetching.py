@@ -198,7 +198,7 @@ def test_ctrl_c_as_a_block_begins_or_ends_leaves_nothing_in_place(name):
 
     def interrupted_at(turn):
         source, waiting, calls = iter([torch.ones(2)]), a_queue([1]), itertools.count()
-        step = gl.watch(lambda: next(source) * waiting.get(), every=10**6)
+        step = gl.watch(lambda: torch.mul(next(source), waiting.get()), every=10**6)
 
         def interrupt(frame, event, _):
             is_ours = frame.f_globals["__name__"].startswith(("contextlib", "graphloupe"))
