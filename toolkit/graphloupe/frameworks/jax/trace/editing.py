@@ -17,6 +17,7 @@ from graphloupe.frameworks.common.retyping import Retyping, functions_in, overri
 from graphloupe.frameworks.jax import compat
 from graphloupe.frameworks.jax.nests import mapped
 from graphloupe.frameworks.jax.trace.sites import library_of
+from graphloupe.frameworks.jax.trace.spares import return_freed_memory
 from graphloupe.frameworks.jax.trace.tapping import tapped
 from graphloupe.frameworks.jax.trace.tracing import Traced
 from graphloupe.frameworks.jax.trace.values import is_finite, value_of
@@ -168,6 +169,7 @@ def run_trial(
     """
     closed, taps = tapped(traced.closed)
     arrays = as_called(closed, traced.operands(), donating=True)
+    return_freed_memory()  # The compiler's, now that the run is under way.
     # What Python reads comes first, and a change may alter how much that is.
     names = [*(read.title for read in traced.reads), *titles]
     results, added = arrays[: len(names)], arrays[len(names) :]
