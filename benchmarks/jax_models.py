@@ -138,7 +138,7 @@ def _faulty(x: Any, gains: Any, keep: Any, fault: str) -> Any:
     x = x * gains[0]  # The second gain never gets a gradient.
     power = jnp.square(x * keep.reshape(-1, *[1] * (x.ndim - 1))).mean(-1, keepdims=True)
     if fault == "forward":
-        return x * (power / power.mean(1, keepdims=True))  # forward
+        return x + x * (power / power.mean(1, keepdims=True))  # forward
     return x + jnp.sqrt(power) if fault == "backward" else x  # backward
 
 

@@ -15,15 +15,8 @@ from graphloupe.frameworks.jax.trace import kernels  # noqa: E402
 pytestmark = pytest.mark.usefixtures("xla_on_the_cpu")
 
 EDGES = [0.0, -0.0, 1.0, -1.0, np.nan, np.inf, -np.inf, 1e-40, 2e-38, 3e38, 1e-7, 6e4, -95.0]
-UNARY = [
-    *("neg", "abs", "sign", "square", "sqrt", "rsqrt", "floor", "ceil", "round", "is_finite"),
-    *("exp", "exp2", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc", "erf_inv"),
-    *("sin", "cos"),
-]
-BINARY = [
-    *("add", "sub", "mul", "div", "max", "min", "pow", "rem"),
-    *("eq", "ne", "lt", "le", "gt", "ge"),
-]
+UNARY = ["neg", "abs", "sign", "square", "sqrt", "floor", "ceil", "round", "is_finite"]
+BINARY = ["add", "sub", "mul", "div", "max", "min", "rem", "eq", "ne", "lt", "le", "gt", "ge"]
 OTHERS = {
     "clamp": lambda x, y: lax.clamp(x.dtype.type(-1), x, y),
     "integer_pow": lambda x, y: x**-3,
@@ -71,7 +64,7 @@ def assert_same(function, *arrays):
 
 
 def test_every_primitive_that_is_run_our_way_is_tested_here():
-    assert {*UNARY, *BINARY, *OTHERS} == {*kernels.ELEMENTWISE, *kernels.MOVES}
+    assert {*UNARY, *BINARY, *OTHERS} == {*kernels.EXACT, *kernels.MOVES}
 
 
 @pytest.mark.parametrize(
@@ -98,10 +91,10 @@ def test_an_operand_that_is_repeated_gives_jaxs_bits(name, dtype):
 @pytest.mark.parametrize("shape", [(), (0, 3), (1,), (3, 10_000), (2, 1 << 19), (7, 100_003)])
 def test_any_number_of_pieces_is_put_together(shape):
     x = jnp.asarray(np.random.default_rng(0).normal(size=shape).astype("float32"))
-    assert assert_same(lambda x: jnp.exp(x) - x, x) == ["exp", "sub"]
+    assert assert_same(lambda x: abs(x) - x, x) == ["abs", "sub"]
 
 
-@pytest.mark.parametrize("name", ["add", "sub", "mul", "div", "max", "pow"])
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "div", "max"])
 def test_an_operand_that_is_all_nan_gives_jaxs_bits(name):
     x, _ = operands("float32")
     for spoilt in (x * np.nan, (x * np.nan).at[-1, -1].set(2), jnp.float32(np.nan)):

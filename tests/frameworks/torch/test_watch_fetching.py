@@ -190,7 +190,7 @@ def test_attention_keeps_its_fast_path_when_forward_is_called():
             assert torch.equal(gl.watch(each)(x, src_key_padding_mask=padding), expected)
 
 
-@pytest.mark.parametrize("name", ["__enter__", "__exit__", "raise_mode", "_push_cm_exit"])
+@pytest.mark.parametrize("name", ["__enter__", "__exit__", "raise_mode", "_push_exit_callback"])
 def test_ctrl_c_as_a_block_begins_or_ends_leaves_nothing_in_place(name):
     def traces():
         modes = torch.overrides._get_current_function_mode_stack()

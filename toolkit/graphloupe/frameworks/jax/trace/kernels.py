@@ -1,7 +1,7 @@
 """Running one equation with as little compiling as can be. The result is the one that JAX gives.
 
 XLA compiles an equation anew for each shape, and on the CPU that costs more than running it. So
-there an elementwise equation runs in pieces of a fixed length, through one kernel of XLA's for all
+there elementwise arithmetic runs in pieces of a fixed length, through one kernel of XLA's for all
 shapes, and NumPy does what only moves elements about.
 """
 
@@ -20,15 +20,15 @@ from graphloupe.frameworks.jax.arrays import carrier
 from graphloupe.frameworks.jax.trace.values import is_on_host
 from graphloupe.record.notation import Array, Index
 
-ELEMENTWISE = frozenset(
+EXACT = frozenset(
     (
         *("add", "add_any", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp"),
-        *("square", "integer_pow", "pow", "sqrt", "rsqrt", "floor", "ceil", "round", "rem"),
-        *("exp", "exp2", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc", "erf_inv"),
-        *("sin", "cos", "eq", "ne", "lt", "le", "gt", "ge", "is_finite", "and", "or", "not"),
+        *("square", "integer_pow", "sqrt", "floor", "ceil", "round", "rem"),
+        *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "and", "or", "not"),
         *("xor", "shift_left", "shift_right_logical", "select_n", "convert_element_type"),
     )
 )
+"""Elementwise primitives with one right result. XLA's `log1p` and the like vary with the shape."""
 _SPREADING = ("add", "add_any", "sub", "mul", "div", "neg", "square", "sqrt")
 """These give NaN wherever an operand is NaN, as most are once a call has failed."""
 _SHORT, _LONG = 1 << 13, 1 << 19
@@ -65,7 +65,7 @@ _kernels: dict[Any, Callable[..., Any]] = {}
 def run_equation(equation: Any, *operands: Any) -> list[Any]:
     """Apply an equation's primitive to these operands, and list its results."""
     name = equation.primitive.name
-    if not (name in ELEMENTWISE or name in MOVES) or not _is_plain(equation, operands):
+    if not (name in EXACT or name in MOVES) or not _is_plain(equation, operands):
         return compat.bind(equation, *operands)
     pairs = zip(operands, equation.invars, strict=True)
     arrays = [np.asarray(operand, atom.aval.dtype) for operand, atom in pairs]

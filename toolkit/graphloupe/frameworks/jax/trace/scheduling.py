@@ -9,8 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from graphloupe.frameworks.jax.trace.kernels import ELEMENTWISE, MOVES
+from graphloupe.frameworks.jax.trace.kernels import EXACT, MOVES
 from graphloupe.frameworks.jax.trace.steps import Ran, Variable
+
+_CHEAP = {*EXACT, *MOVES, "exp", "log", "log1p", "tanh", "logistic", "erf", "rsqrt", "pow"}
 
 
 def in_lean_order(steps: Sequence[Ran]) -> list[Ran]:
@@ -18,7 +20,7 @@ def in_lean_order(steps: Sequence[Ran]) -> list[Ran]:
     schedule = _Schedule(steps)
     ends = {step for step in steps if not schedule.readers_of(step)}
     for step in steps:
-        if step in ends or not (step.primitive in ELEMENTWISE or step.primitive in MOVES):
+        if step in ends or step.primitive not in _CHEAP:
             schedule.reach(step)
     return list(schedule.done)
 
