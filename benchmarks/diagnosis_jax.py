@@ -18,29 +18,17 @@ import multiprocessing
 import re
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import graphloupe as gl
 from benchmarks import jax_models
+from benchmarks.diagnosis_report import DEEP, SHALLOW, Row, print_depth, print_row
 from graphloupe.frameworks.jax.trace.spares import return_freed_memory
 
-MOST_STEPS, MOST_MEMORY, MOST_FOR_DEPTH = 10, 1.3, 13
 MODELS, FAULTS = ("gpt2", "llama", "resnet"), ("forward", "backward", "update")
-SHALLOW = 4
-
-
-class Row(NamedTuple):
-    step: float
-    compile: float
-    diagnosis: float
-    """All three in seconds."""
-    healthy_bytes: int
-    bytes: int
-    right: bool
-    text: str
 
 
 def peak_bytes() -> int:
@@ -83,7 +71,7 @@ def measure(name: str, fault: str, sizes: dict[str, int]) -> Row:
     origin = diagnosis.origin if diagnosis else None
     right = origin is not None and origin.source.text.endswith(f"# {fault}")
     right = right and origin.phase == fault and any(fix.verified for fix in diagnosis.fixes)
-    return Row(seconds, compile, spent, healthy_bytes, peak, right, text)
+    return Row(seconds, spent, healthy_bytes, peak, right, text, compile)
 
 
 def apart(*args: Any) -> Row:
@@ -101,26 +89,13 @@ def main() -> None:
     for name in options.models:
         for fault in options.faults:
             row = apart(name, fault, {})
-            print(
-                f"{name} {fault}: a step takes {row.step:.2f} s and {row.healthy_bytes / 2**30:.2f}"
-                f" GiB, and {row.compile:.1f} s to compile; diagnosis "
-                f"{row.diagnosis / row.step:.1f} steps (target {MOST_STEPS}), memory "
-                f"{row.bytes / row.healthy_bytes:.2f}× (target {MOST_MEMORY}×), "
-                f"{'right' if row.right else 'WRONG'}",
-                flush=True,
-            )
-            if options.show or not row.right:
-                print(row.text)
+            print_row(f"{name} {fault}", row, show=options.show)
     for fault in options.faults if options.depth else ():
         shallow, deep = (
             apart("gpt2", fault, {"layers": layers, "width": 128, "vocabulary": 1000})
-            for layers in (SHALLOW, 10 * SHALLOW)
+            for layers in (SHALLOW, DEEP)
         )
-        print(
-            f"depth {fault}: {shallow.diagnosis:.2f} s at {SHALLOW} layers, {deep.diagnosis:.2f} s "
-            f"at {10 * SHALLOW}; {deep.diagnosis / shallow.diagnosis:.1f}× (target "
-            f"{MOST_FOR_DEPTH}×), {'right' if shallow.right and deep.right else 'WRONG'}"
-        )
+        print_depth(fault, shallow, deep)
 
 
 if __name__ == "__main__":

@@ -22,16 +22,15 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
 
 import graphloupe as gl
+from benchmarks.diagnosis_report import DEEP, SHALLOW, Row, print_depth, print_row
 
-MOST_STEPS, MOST_MEMORY, MOST_FOR_DEPTH = 10, 1.3, 13
 TOKENS, IMAGES = (2, 256), (8, 3, 224, 224)
-SHALLOW = 4
 LINES = {"forward": "# forward", "backward": "# backward", "update": "# update"}
 
 
@@ -134,16 +133,6 @@ class Meter:
         return int(kilobytes) * 1024 - self._bare
 
 
-class Row(NamedTuple):
-    step: float
-    diagnosis: float
-    """Both in seconds."""
-    healthy_bytes: int
-    bytes: int
-    right: bool
-    text: str
-
-
 def measure(
     name: str, fault: str, device: str, sizes: dict[str, int], profile: bool = False
 ) -> Row:
@@ -218,27 +207,14 @@ def main() -> None:
     for name in options.models:
         for fault in options.faults:
             row = apart(name, fault, options.device, {}, options.profile)
-            print(
-                f"{name} {fault}: a step takes {row.step:.2f} s and {row.healthy_bytes / 2**30:.2f}"
-                f" GiB; diagnosis {row.diagnosis:.2f} s, "
-                f"{row.diagnosis / row.step:.1f} steps (target {MOST_STEPS}), "
-                f"memory {row.bytes / row.healthy_bytes:.2f}× (target {MOST_MEMORY}×), "
-                f"{'right' if row.right else 'WRONG'}",
-                flush=True,
-            )
-            if options.show or not row.right:
-                print(row.text)
+            print_row(f"{name} {fault}", row, show=options.show)
     for fault in options.faults if options.depth else ():
         sizes = {"n_embd": 128, "n_head": 4, "vocab_size": 1000}
         shallow, deep = (
             apart("gpt2", fault, options.device, {"n_layer": layers, **sizes})
-            for layers in (SHALLOW, 10 * SHALLOW)
+            for layers in (SHALLOW, DEEP)
         )
-        print(
-            f"depth {fault}: {shallow.diagnosis:.2f} s at {SHALLOW} layers, {deep.diagnosis:.2f} s "
-            f"at {10 * SHALLOW}; {deep.diagnosis / shallow.diagnosis:.1f}× (target "
-            f"{MOST_FOR_DEPTH}×), {'right' if shallow.right and deep.right else 'WRONG'}"
-        )
+        print_depth(fault, shallow, deep)
 
 
 if __name__ == "__main__":
