@@ -7,6 +7,7 @@ import itertools
 import pickle
 import queue
 import sys
+import threading
 import warnings
 
 import pytest
@@ -160,7 +161,9 @@ def test_the_copying_is_not_compiled():
 
 
 @pytest.mark.parametrize("default", [None, "cpu"])
-def test_a_device_block_in_a_step_ends_with_the_block(default):
+def test_a_device_block_in_a_step_ends_with_the_block(default, monkeypatch):
+    # After `set_default_device(None)`, PyTorch 2.6's `get_default_device` fails for good.
+    monkeypatch.setattr(torch, "_GLOBAL_DEVICE_CONTEXT", threading.local())
     layer = torch.nn.Linear(2, 2)
 
     def step():
