@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,12 @@ class HostState:
             for array, copy in floats
             if array.shape in self._shapes or (np.isfinite(copy) & ~np.isfinite(array)).any()
         )
+
+    def written(self) -> Iterator[tuple[Array, Array]]:
+        """Each array of floats that has changed, with the elements that have."""
+        for array, copy in self._changed():
+            if array.dtype.kind in "fc":
+                yield array, array[(array != copy) & ~(np.isnan(array) & np.isnan(copy))]
 
     def _changed(self) -> list[tuple[Array, Array]]:
         alike = [(array, copy) for array, copy in self._arrays if array.shape == copy.shape]

@@ -41,6 +41,13 @@ def names_in(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for each in codes for name in each.co_names))
 
 
+@functools.lru_cache(maxsize=1024)
+def attributes_read_in(code: CodeType) -> frozenset[str]:
+    """The names of the attributes whose values some code reads."""
+    steps = dis.get_instructions(code)
+    return frozenset(each.argval for each in steps if each.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+
+
 @functools.lru_cache(maxsize=8192)
 def assigned_in(code: CodeType) -> frozenset[Any]:
     """The variables, attributes and literal keys that the user's code assigns to."""

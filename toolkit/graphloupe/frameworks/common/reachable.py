@@ -53,6 +53,8 @@ class Reachable:
         self.long: list[tuple[str, Any]] = []
         """The containers of which only the first `most_items` were looked at."""
         self.seen: dict[int, Any] = {}
+        self.names: dict[int, str] = {}
+        """The name of each container and array, by its id."""
         self._classes: set[type] = set()
         self._function = function
         self.search([(name, function), *arguments.items()])
@@ -75,6 +77,7 @@ class Reachable:
             self.host_generators.append(thing)
         elif kind is np.ndarray:
             self.arrays.append(thing)
+            self.names[id(thing)] = name
         elif issubclass(kind, list | tuple | dict):
             if not issubclass(kind, tuple):
                 self.keep(name, thing)
@@ -87,13 +90,14 @@ class Reachable:
             return (name, thing.__self__), (name, thing.__func__)
         elif issubclass(kind, functools.partial):
             return (name, thing.func), *thing.keywords.items(), *((name, a) for a in thing.args)
-        elif not issubclass(kind, type | ModuleType) and not kind.__module__.startswith(_UNRELATED):
+        elif not issubclass(kind, type | ModuleType) and not is_unrelated(kind):
             return self._attributes(name, thing)
         return ()
 
     def keep(self, name: str, container: Any) -> None:
         """Note a list or dict. The name of an object's attribute dict ends with a dot."""
         self.containers.append(container)
+        self.names[id(container)] = name
 
     def is_state(self, attributes: dict[str, Any]) -> bool:
         """Whether a library's object with these attributes is state that a step changes."""
@@ -112,13 +116,11 @@ class Reachable:
 
     def _attributes(self, name: str, thing: Any) -> Found:
         kind, prefix = type(thing), f"{name}." if name else ""
-        slots = [Slot.of(prefix + key, thing, key) for key in _slot_names(kind.__mro__)]
-        table = Slot.of(name, thing, "__dict__").value
-        attributes = dict(table) if isinstance(table, dict) else {}
-        attributes |= {slot.key: slot.value for slot in slots}
+        attributes = attributes_of(thing)
         if is_users_class(kind) or self.is_state(attributes):
-            self.variables += slots
-            if isinstance(table, dict):
+            keys = _slot_names(kind.__mro__)
+            self.variables += [Slot.of(prefix + key, thing, key) for key in keys]
+            if isinstance(table := Slot.of(name, thing, "__dict__").value, dict):
                 self.keep(f"{name}.", table)
         for key, value in itertools.islice(attributes.items(), self.most_items):
             yield f"{prefix}{key}", value
@@ -139,6 +141,18 @@ class Reachable:
             yield from (function.__kwdefaults__ or {}).items()
         yield from ((slot.name, slot.value) for slot in slots)
         yield "", vars(function).get("__wrapped__")
+
+
+def attributes_of(thing: Any) -> dict[str, Any]:
+    """An object's own attributes, those in `__slots__` too."""
+    table = Slot.of("", thing, "__dict__").value
+    slots = {key: Slot.of(key, thing, key).value for key in _slot_names(type(thing).__mro__)}
+    return (dict(table) if isinstance(table, dict) else {}) | slots
+
+
+def is_unrelated(kind: type) -> bool:
+    """Whether this is a class of Jupyter's, of a logger's or the like, which no model lives in."""
+    return kind.__module__.startswith(_UNRELATED)
 
 
 def items_of(name: str, container: Any, most: int) -> Found:

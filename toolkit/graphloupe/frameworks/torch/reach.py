@@ -13,7 +13,7 @@ from graphloupe.frameworks.common.reachable import MOST_OBJECTS, PLAIN, Found, R
 from graphloupe.frameworks.torch import compat
 
 LONGEST_CONTAINER = 10_000
-"""A longer list or deque is not put back."""
+"""A longer deque is not put back, nor any of a longer list but its end."""
 _NEXT_IN_A_QUEUE = 4
 _MODULE_MACHINERY = frozenset(vars(torch.nn.Module()))
 _OPTIMIZER_MACHINERY = ("state", "param_groups", "defaults")
@@ -63,6 +63,7 @@ class Reach(Reachable):
             self.generators.append(thing)
         elif kind is deque and len(thing) <= LONGEST_CONTAINER:
             self.queues.append(thing)
+            self.names[id(thing)] = name
             return items_of(name, thing.copy(), _NEXT_IN_A_QUEUE)
         else:
             self.others.append(thing)
@@ -79,6 +80,7 @@ class Reach(Reachable):
             self.seen[id(module)] = module
             self.all_modules.append(module)
             attributes = vars(module)
+            self.names[id(attributes)] = f"{name}.{path}." if path else f"{name}."
             for key in attributes:
                 if key not in _MODULE_MACHINERY and type(attributes[key]) not in PLAIN:
                     yield ".".join(filter(None, (name, path, key))), attributes[key]

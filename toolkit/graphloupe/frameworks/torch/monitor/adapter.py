@@ -19,6 +19,7 @@ from graphloupe.frameworks.torch.monitor import gradients
 from graphloupe.frameworks.torch.monitor.following import Sampling, paths_in, traced_layer_value
 from graphloupe.frameworks.torch.monitor.intake import Intake, Intakes
 from graphloupe.frameworks.torch.monitor.loop import world_size
+from graphloupe.frameworks.torch.monitor.outcome import results_of
 from graphloupe.frameworks.torch.monitor.peaks import Gauge, not_finite, reals
 from graphloupe.frameworks.torch.monitor.snapshot import Snapshot, training_state
 from graphloupe.frameworks.torch.monitor.statistics import Structure
@@ -77,6 +78,7 @@ class _TorchAdapter(Adapter):
         for slot, tensor in self._before.rebound():
             olds = [names[id(each)] for each in tensors_in(slot.value) if id(each) in names]
             names.setdefault(id(tensor), olds[0] if len(olds) == 1 else slot.name)
+        names = {id(tensor): path for path, tensor in self._before.carried()} | names
         return [names.get(id(tensor), "a tensor") for tensor in tensors]
 
     def _spoilt(self, tensors: Sequence[Any]) -> Iterator[tuple[str, Array]]:
@@ -202,7 +204,7 @@ class _StepAdapter(_TorchAdapter, Step):
         return Together(self._step, supervisor()) if world_size() > 1 else None
 
     def suspects(self, result: Any, limit: float) -> Iterator[tuple[str, Array]]:
-        results, state = nests.leaves(result), training_state(self._before.reach)
+        results, state = results_of(result, self._before), training_state(self._before.reach)
         owners = [t for t in state if t.requires_grad and t.is_leaf and t.grad is not None]
         unscaled = [] if self._scaling.in_use else [owner.grad for owner in owners]
         others, additions = self._other_tensors()
@@ -258,6 +260,7 @@ class _StepAdapter(_TorchAdapter, Step):
                 others.append(tensor)
             elif tensor.ndim:  # A scalar is a metric, which may well be NaN.
                 additions.append(tensor)
+        additions += [tensor for _, tensor in before.carried()]
         return others, additions
 
     def stopped_at_nan(self, error: Exception) -> bool:

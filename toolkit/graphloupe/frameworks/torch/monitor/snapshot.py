@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from graphloupe.frameworks.common.authorship import Authorship, Witness
+from graphloupe.frameworks.common.code_names import attributes_read_in
+from graphloupe.frameworks.common.outcome import Logs
 from graphloupe.frameworks.common.slots import Slot
 from graphloupe.frameworks.common.variables import Variables
 from graphloupe.frameworks.torch import compat
@@ -61,6 +63,8 @@ class Snapshot:
         )
         self.gradients = [(t, _kept(t.grad)) for t in self.state if t.requires_grad and t.is_leaf]
         self._tables = Variables(_tables(reach))
+        self._attributes = Variables(map(vars, reach.all_modules))
+        self._logs = Logs(reach, reach.queues)
         containers = [each for each in reach.containers if len(each) <= LONGEST_CONTAINER]
         self.variables = Variables(containers, map(Slot.again, reach.variables))
         self._queues = [(each, each.copy()) for each in reach.queues]
@@ -72,6 +76,7 @@ class Snapshot:
         self._restore_pytorch(witness)
         self.variables.restore(witness)
         self._restore_queues(witness)
+        self._logs.restore()
         self._host.restore()
 
     def rewind(self, witness: Witness, present: Snapshot) -> None:
@@ -82,6 +87,8 @@ class Snapshot:
         lists = [(each, each[:]) for each in self.variables.containers if isinstance(each, list)]
         self.variables.restore(self.authorship)
         self._restore_queues(self.authorship)
+        if self.authorship.alone:
+            present._logs.cut_back_to(self._logs, LONGEST_CONTAINER)
         for container, before in lists if self.authorship.alone else ():
             if len(container) != len(before):
                 witness.claim_items(container, before)
@@ -100,7 +107,10 @@ class Snapshot:
         self.copies.restore(present)
         for tensor, gradient in self.gradients:
             tensor.grad = _kept(gradient)
-        for slot in list(self._tables.differences(authorship)):
+        for slot in [
+            *self._tables.differences(authorship),
+            *self._attributes.differences(authorship),
+        ]:
             if not authorship.is_foreign(slot):
                 slot.put_back()
         for generator, state in self._generators:
@@ -117,6 +127,30 @@ class Snapshot:
         for slot in self.variables.changed(self.authorship):
             yield from ((slot, tensor) for tensor in tensors_in(slot.get()))
 
+    def carried(self) -> Iterator[tuple[str, Any]]:
+        """The tensors that the call has put in those plain attributes of modules that it reads.
+
+        One that is only assigned to is a note for someone else, as a kept activation is.
+        """
+        slots = self._attributes.changed(self.authorship)
+        if slots := [slot for slot in slots if isinstance(slot.get(), torch.Tensor)]:
+            read = frozenset[str]().union(*map(attributes_read_in, self.reach.codes))
+            yield from self._logs.assigned(slot for slot in slots if slot.key in read)
+
+    def stored(self) -> Iterator[tuple[str, Any]]:
+        """What the call has left in the user's variables, lists and NumPy arrays, by its path."""
+        for variables in (self.variables, self._attributes):
+            yield from self._logs.assigned(variables.changed(self.authorship))
+        if self.authorship.alone:  # A loader's thread may be filling a list or an array with data.
+            yield from self._logs.appended()
+            yield from ((self.reach.names[id(array)], new) for array, new in self._host.written())
+
+    def has_trained(self) -> bool:
+        """Whether the call has changed a weight or its gradient."""
+        weights = [tensor for tensor, _ in self.gradients]
+        tensors = [*(each.grad for each in weights if each.grad is not None), *weights]
+        return self.copies.was_written(tensors) and any(map(self.copies.changed, tensors))
+
 
 def _kept(gradient: Any) -> Any:
     """A dense gradient's values are among the copies. A sparse one has to be its own copy."""
@@ -126,7 +160,7 @@ def _kept(gradient: Any) -> Any:
 def _tables(reach: Reach) -> Iterator[Any]:
     """PyTorch's own dicts that a step changes."""
     for module in reach.all_modules:
-        yield from (vars(module), *compat.own_tensors(module))
+        yield from compat.own_tensors(module)
     for optimizer in reach.optimizers:
         yield from (vars(optimizer), optimizer.state, *optimizer.state.values())
         yield from optimizer.param_groups

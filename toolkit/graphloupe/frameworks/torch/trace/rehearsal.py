@@ -18,6 +18,7 @@ from graphloupe.frameworks.common.parameters import Parameters
 from graphloupe.frameworks.torch import compat, nests
 from graphloupe.frameworks.torch.arrays import is_plain
 from graphloupe.frameworks.torch.monitor.intake import Intake
+from graphloupe.frameworks.torch.monitor.outcome import results_of
 from graphloupe.frameworks.torch.monitor.peaks import not_finite
 from graphloupe.frameworks.torch.monitor.snapshot import Snapshot, training_state
 from graphloupe.frameworks.torch.reach import Reach, tensors_in
@@ -150,7 +151,7 @@ class Rehearsal:
     def _fails(self) -> bool:
         """Make the call untraced, and say whether a result or some changed state is bad."""
         start = self._stage.require_start()
-        results = nests.leaves(self._stage.run(self._step, self._args, self._named)).values()
+        results = self._stage.run(self._step, self._args, self._named).values()
         state = training_state(start.reach)
         gradients = [each.grad for each, _ in start.gradients if not start.reach.scalers]
         spoilt = filter(start.copies.changed, not_finite([*state, *gradients]))
@@ -226,9 +227,13 @@ class _Stage:
         finally:
             finish(lambda: present.restore(witness))
 
-    def run(self, step: Callable[..., Any], args: Sequence[Any], named: Mapping[str, Any]) -> Any:
+    def run(
+        self, step: Callable[..., Any], args: Sequence[Any], named: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Make the call, and give its results by their paths."""
         with self.observing():
-            return step(*args, **named)
+            result = step(*args, **named)
+        return results_of(result, self.require_start())
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
