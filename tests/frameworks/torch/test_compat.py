@@ -39,6 +39,16 @@ def test_tensors():
     assert compat.foreach_norm([x], float("inf")) == (3,)
 
 
+def test_autograd_switches():
+    x = torch.ones(2, requires_grad=True)
+    assert not compat.without_gradients(x.neg)().requires_grad and x.neg().requires_grad
+    with compat.inference_mode(True):
+        assert x.neg().is_inference()
+    with compat.inference_mode(False):
+        compat.set_grad_enabled(False)
+    assert x.neg().requires_grad
+
+
 def test_modes():
     class Counting(compat.DispatchMode):
         count = 0

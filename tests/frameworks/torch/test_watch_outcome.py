@@ -2,6 +2,7 @@
 
 import collections
 import math
+import threading
 import types
 
 import numpy as np
@@ -120,6 +121,22 @@ def test_a_log_that_is_too_long_to_copy_gains_one_item_in_each_call():
 
     assert_stops_at_the_root(step, "seen.long[20001]")
     torch.testing.assert_close(seen.long[20_000:], [GOOD.sqrt(), BAD.sqrt()], equal_nan=True)
+
+
+def test_a_librarys_thread_does_not_hide_a_log():
+    seen, done = Evaluator(), threading.Event()
+    (logger := threading.Thread(target=done.wait)).start()
+
+    def step(x):
+        root = x.sqrt()
+        seen.rows.append(root)
+
+    try:
+        assert_stops_at_the_root(step, "seen.rows[1]")
+    finally:
+        done.set()
+        logger.join()
+    assert len(seen.rows) == 2
 
 
 @pytest.mark.parametrize("trains", [False, True])

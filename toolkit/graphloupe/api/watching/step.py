@@ -248,6 +248,7 @@ class Watched:
             else:
                 adapter.passed(self.calls)
         except KeyboardInterrupt as interrupt:
+            interrupts.close_abandoned_blocks(interrupt)
             self._wind_up(adapter, returned.value, name, alarm, interrupt)
 
     def _alarm(self, adapter: Adapter, result: Any) -> Alarm | None:

@@ -19,6 +19,7 @@ from typing import Any
 
 from graphloupe.frameworks.common.code_names import assigned_in, names_in
 from graphloupe.frameworks.common.slots import Slot
+from graphloupe.ir.user_code import is_installed
 
 _BYSTANDERS = frozenset(
     {"graphloupe", "ipykernel", "IPython", "debugpy", "pydevd", "_pydevd_bundle", "tqdm", "torch"}
@@ -45,6 +46,11 @@ class Authorship:
     def alone(self) -> bool:
         """Whether no other thread can have made a change."""
         return not self._company and not _company()
+
+    @property
+    def alone_in_users_code(self) -> bool:
+        """Whether any other threads are in libraries' code, as a logger's is."""
+        return self.alone or all(is_installed(code.co_filename) for code in self._foreign_codes)
 
     def owns(self, slot: Slot) -> bool:
         """Whether the step, and no other thread, changed this slot."""

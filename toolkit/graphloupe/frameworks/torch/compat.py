@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from operator import attrgetter
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch.utils import _device, _python_dispatch
@@ -26,6 +26,8 @@ function_mode_count = torch._C._len_torch_function_stack
 DeviceMode = _device.DeviceContext
 set_grad_enabled = torch._C._set_grad_enabled
 """Unlike `no_grad`, it runs no Python, in which a Ctrl-C could leave autograd off."""
+inference_mode = torch._C._InferenceMode
+"""A block that, for the same reason, begins and ends without Python."""
 set_frame_compiler = _frames.set_eval_frame
 without_dispatch_modes = _python_dispatch._disable_current_modes
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
@@ -157,6 +159,21 @@ def composite_kernel(op: Any) -> Callable[..., Any] | None:
     if has(keys.CompositeImplicitAutograd) and not has(keys.CPU) and not has(keys.CUDA):
         return functools.partial(op._op_dk, keys.CompositeImplicitAutograd)
     return None
+
+
+def without_gradients(function: Function) -> Function:
+    """Decorate as `torch.no_grad()` does, but so that no Ctrl-C can leave autograd off."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **named: Any) -> Any:
+        had_gradients = torch.is_grad_enabled()
+        try:
+            set_grad_enabled(False)
+            return function(*args, **named)
+        finally:
+            set_grad_enabled(had_gradients)
+
+    return cast("Function", wrapper)
 
 
 def never_compiled(function: Function) -> Function:

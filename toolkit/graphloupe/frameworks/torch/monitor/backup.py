@@ -25,6 +25,7 @@ class Backup:
         self._groups: dict[Any, tuple[list[Any], list[Any]]] = {}
         self._tables: list[tuple[Any, Any]] = []
 
+    @compat.without_gradients
     def take(self, tensors: Sequence[Any], tables: Sequence[Any]) -> None:
         """`tables` are dicts and lists."""
         layout = [(each.shape, each.dtype, each.device) for each in tensors]
@@ -33,9 +34,8 @@ class Backup:
         self._tables = [
             (each, each[:] if type(each) is list else dict(each.items())) for each in tables
         ]
-        with torch.no_grad():
-            for sources, copies in self._groups.values():
-                compat.foreach_copy(copies, sources)
+        for sources, copies in self._groups.values():
+            compat.foreach_copy(copies, sources)
 
     def _arrange(self, tensors: Sequence[Any], layout: list[tuple[Any, ...]]) -> None:
         spare: dict[Any, list[Any]] = {}
@@ -45,7 +45,7 @@ class Backup:
         for tensor in tensors:
             if is_plain(memory := compat.local_part(tensor)) and id(tensor) not in self.pairs:
                 reusable = spare.get((memory.shape, memory.dtype, memory.device))
-                with torch.inference_mode(False):
+                with compat.inference_mode(False):
                     copy = reusable.pop() if reusable else torch.empty_like(memory)
                 sources, copies = self._groups.setdefault((copy.device, copy.dtype), ([], []))
                 sources.append(memory)
@@ -73,7 +73,7 @@ class Backup:
         for memory, copy in self.pairs.values():
             if memory.shape == copy.shape:
                 # A graph that awaits its own `backward()` must not see this as a write.
-                with torch.inference_mode(memory.is_inference()):
+                with compat.inference_mode(memory.is_inference()):
                     memory.data.copy_(copy)
 
     def frozen(self) -> Backup:

@@ -165,11 +165,12 @@ class Copies:
         ):
             groups[each.group, each.memory.is_inference()].append(each)
         for (_, is_inference), group in groups.items():
-            with torch.inference_mode(is_inference), torch.no_grad():
+            with compat.inference_mode(is_inference):
+                compat.set_grad_enabled(False)  # The block's end puts that back too.
                 compat.foreach_copy([k.memory for k in group], [k.values for k in group])
         for each in kept:
             if _place(each.tensor) != each.place:
-                with torch.inference_mode(each.memory.is_inference()):
+                with compat.inference_mode(each.memory.is_inference()):
                     each.tensor.data = each.memory
 
     def outdated(self) -> Iterator[Any]:
@@ -191,7 +192,7 @@ def _still_serves(kept: Kept) -> bool:
 
 
 def _buffer_for(memory: Any) -> Any:
-    with torch.inference_mode(False):  # A later call, outside that mode, writes to it again.
+    with compat.inference_mode(False):  # A later call, outside that mode, writes to it again.
         return torch.empty_like(memory, requires_grad=False)
 
 

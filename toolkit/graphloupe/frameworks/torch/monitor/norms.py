@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from graphloupe.frameworks.torch import compat
 from graphloupe.frameworks.torch.monitor.peaks import FLOATS, euclidean_norms, reals
 from graphloupe.ir.watch import Kind, Watch
 
@@ -23,6 +24,7 @@ def floats_of(tensor: Any) -> Any:
     return tensor if tensor.dtype in FLOATS and not tensor.is_meta else None
 
 
+@compat.without_gradients
 def norms(tensors: Sequence[Any], scalars: Sequence[Any] = ()) -> list[float]:
     """Each tensor's Euclidean norm, which bounds its elements; then each scalar's value.
 
@@ -37,14 +39,13 @@ def norms(tensors: Sequence[Any], scalars: Sequence[Any] = ()) -> list[float]:
             members.append(floats)
     by_device: dict[Any, tuple[list[int], list[Any]]] = {}
     found = [0.0] * (len(tensors) + len(scalars))
-    with torch.no_grad():
-        for (device, _, whole), (places, members) in groups.items():
-            if whole:
-                members = [each.reshape(()) if each.ndim else each for each in members]
-            all_places, vectors = by_device.setdefault(device, ([], []))
-            all_places += places
-            vectors.append(torch.stack(members) if whole else euclidean_norms(members))
-        joined = [(places, torch.cat(vectors)) for places, vectors in by_device.values()]
+    for (device, _, whole), (places, members) in groups.items():
+        if whole:
+            members = [each.reshape(()) if each.ndim else each for each in members]
+        all_places, vectors = by_device.setdefault(device, ([], []))
+        all_places += places
+        vectors.append(torch.stack(members) if whole else euclidean_norms(members))
+    joined = [(places, torch.cat(vectors)) for places, vectors in by_device.values()]
     for places, vector in joined:
         for at, value in zip(places, vector.tolist(), strict=True):
             found[at] = value

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphloupe.frameworks.common.outcome import values_in
+from graphloupe.frameworks.common.outcome import Logs, values_in
 from graphloupe.frameworks.common.reachable import PLAIN, is_users_class
 from graphloupe.frameworks.torch import compat, nests
 from graphloupe.frameworks.torch.arrays import is_plain
@@ -24,14 +24,14 @@ from graphloupe.frameworks.torch.trace.observer import plainly
 _MACHINERY = (torch.nn.Module, torch.optim.Optimizer)
 
 
-def results_of(result: Any, before: Snapshot) -> dict[str, Any]:
+def results_of(result: Any, before: Snapshot, logs: Logs | None = None) -> dict[str, Any]:
     """Each by its path. A call that gives no floats and trains nothing has what it stores."""
     leaves, old = nests.leaves(result), before.reach.seen
     objects = [(path, each) for path, each in leaves.items() if _may_hold_values(each)]
     others = dict(values_in(objects, torch.Tensor, _is_record, old))
     if not any(map(_holds_floats, [*leaves.values(), *others.values()])):
         with plainly():
-            roots = [*objects, *(() if before.has_trained() else before.stored())]
+            roots = [*objects, *(() if before.has_trained() else before.stored(logs))]
         others = dict(values_in(roots, torch.Tensor, _is_data, old))
     if not others:
         return leaves

@@ -25,27 +25,27 @@ def peaks(values: Iterable[Any]) -> dict[int, float]:
     return _measured(values, roughly=False)[0]
 
 
+@compat.without_gradients
 def _measured(values: Iterable[Any], *, roughly: bool) -> tuple[dict[int, float], dict[int, Any]]:
     """The peaks by id; and the large CPU tensors, whose norms are given instead if `roughly`."""
     found: dict[int, float] = {}
     groups: dict[tuple[Any, Any, _Size], dict[int, Any]] = {}
     by_device: dict[Any, tuple[list[int], list[Any]]] = {}
-    with torch.no_grad():
-        for value in values:
-            if isinstance(value, torch.Tensor):
-                tensor = value if is_plain(value) and not value.is_complex() else reals(value)
-                if tensor.dtype in FLOATS and (count := tensor.numel()):
-                    size: _Size = "large" if count > _SMALL and tensor.is_cpu else "small"
-                    key = tensor.device, tensor.dtype, size if tensor.ndim else "scalar"
-                    groups.setdefault(key, {})[id(value)] = tensor
-            elif (peak := host_peak(value)) is not None:
-                found[id(value)] = peak
-        for (device, _, size), group in groups.items():
-            keys, vectors = by_device.setdefault(device, ([], []))
-            keys += group
-            vectors.append(_stacked(list(group.values()), size, roughly))
-        # All the kernels are launched before the first is waited for.
-        launched = [(keys, torch.cat(vectors)) for keys, vectors in by_device.values()]
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensor = value if is_plain(value) and not value.is_complex() else reals(value)
+            if tensor.dtype in FLOATS and (count := tensor.numel()):
+                size: _Size = "large" if count > _SMALL and tensor.is_cpu else "small"
+                key = tensor.device, tensor.dtype, size if tensor.ndim else "scalar"
+                groups.setdefault(key, {})[id(value)] = tensor
+        elif (peak := host_peak(value)) is not None:
+            found[id(value)] = peak
+    for (device, _, size), group in groups.items():
+        keys, vectors = by_device.setdefault(device, ([], []))
+        keys += group
+        vectors.append(_stacked(list(group.values()), size, roughly))
+    # All the kernels are launched before the first is waited for.
+    launched = [(keys, torch.cat(vectors)) for keys, vectors in by_device.values()]
     for keys, vector in launched:
         found.update(zip(keys, vector.tolist(), strict=True))
     large = [group for (_, _, size), group in groups.items() if size == "large"]

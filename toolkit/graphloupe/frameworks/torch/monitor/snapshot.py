@@ -137,12 +137,15 @@ class Snapshot:
             read = frozenset[str]().union(*map(attributes_read_in, self.reach.codes))
             yield from self._logs.assigned(slot for slot in slots if slot.key in read)
 
-    def stored(self) -> Iterator[tuple[str, Any]]:
-        """What the call has left in the user's variables, lists and NumPy arrays, by its path."""
+    def stored(self, logs: Logs | None = None) -> Iterator[tuple[str, Any]]:
+        """What the call has left in the user's variables, lists and NumPy arrays, by its path.
+
+        A later run of the call gives its own `logs`, since a list cannot always be put back.
+        """
         for variables in (self.variables, self._attributes):
             yield from self._logs.assigned(variables.changed(self.authorship))
-        if self.authorship.alone:  # A loader's thread may be filling a list or an array with data.
-            yield from self._logs.appended()
+        if self.authorship.alone_in_users_code:  # Another thread may be filling a list with data.
+            yield from (logs or self._logs).appended()
             yield from ((self.reach.names[id(array)], new) for array, new in self._host.written())
 
     def has_trained(self) -> bool:

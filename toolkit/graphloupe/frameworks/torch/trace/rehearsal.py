@@ -14,6 +14,7 @@ from graphloupe.frameworks.common.code_names import names_in
 from graphloupe.frameworks.common.errors import UnsupportedError
 from graphloupe.frameworks.common.interrupts import finish
 from graphloupe.frameworks.common.muting import muted
+from graphloupe.frameworks.common.outcome import Logs
 from graphloupe.frameworks.common.parameters import Parameters
 from graphloupe.frameworks.torch import compat, nests
 from graphloupe.frameworks.torch.arrays import is_plain
@@ -231,9 +232,11 @@ class _Stage:
         self, step: Callable[..., Any], args: Sequence[Any], named: Mapping[str, Any]
     ) -> dict[str, Any]:
         """Make the call, and give its results by their paths."""
+        start = self.require_start()
+        logs = Logs(start.reach, start.reach.queues)
         with self.observing():
             result = step(*args, **named)
-        return results_of(result, self.require_start())
+        return results_of(result, start, logs)
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
