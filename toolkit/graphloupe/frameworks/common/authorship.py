@@ -67,6 +67,14 @@ class Authorship:
         theirs = any(slot.word in assigned_in(code) for code in self._foreign_codes)
         return theirs and not self.assigns(slot)
 
+    def who_names(self, names: frozenset[str]) -> tuple[bool, bool]:
+        """Whether the step's code uses one of these names, and whether another thread's does."""
+
+        def uses(code: CodeType) -> bool:
+            return not is_installed(code.co_filename) and not names.isdisjoint(names_in(code))
+
+        return any(map(uses, self._own_codes)), any(map(uses, self._foreign_codes))
+
     @functools.cached_property
     def _own_codes(self) -> set[CodeType]:
         return _callable_from(self._reachable) - self._foreign_codes
@@ -115,8 +123,8 @@ class Witness(Authorship):
     def claim_items(self, container: list[Any], before: list[Any]) -> None:
         """Note that a list was changed from `before` on the call's behalf."""
         now = container[:]
-        self._removed[id(container)] += _without(before, now)
-        self._added[id(container)] += _without(now, before)
+        self._removed[id(container)] += without(before, now)
+        self._added[id(container)] += without(now, before)
 
     def owns(self, slot: Slot) -> bool:
         if self.alone or slot.place in self._claimed or self._made(slot.get()):
@@ -158,18 +166,18 @@ class Witness(Authorship):
         elif method in ("extend", "insert"):
             self.claim_items(container, self._entered)
         else:
-            self._removed[id(container)] += _without(self._entered, container[:])
+            self._removed[id(container)] += without(self._entered, container[:])
 
     def without_own_changes(self, before: list[Any], now: list[Any], key: int) -> list[Any]:
         if self.alone:
             return before
-        survivors = _without([*self._removed[key], *now], self._added[key])
-        taken_by_others = _without(before, survivors)
-        added_by_others = [each for each in _without(survivors, before) if not self._made(each)]
-        return [*_without(before, taken_by_others), *added_by_others]
+        survivors = without([*self._removed[key], *now], self._added[key])
+        taken_by_others = without(before, survivors)
+        added_by_others = [each for each in without(survivors, before) if not self._made(each)]
+        return [*without(before, taken_by_others), *added_by_others]
 
 
-def _without(items: list[Any], others: list[Any]) -> list[Any]:
+def without(items: list[Any], others: list[Any]) -> list[Any]:
     """`items` with one occurrence of each of `others` taken out, by identity."""
     unwanted, rest = Counter(map(id, others)), []
     for item in items:

@@ -151,12 +151,17 @@ def with_more_results(equation: Any, body: Any) -> Any:
     return equation.replace(outvars=[*equation.outvars, *added.outvars], params=params)
 
 
-def bodies(equation: Any) -> Iterator[Sequence[Any]]:
-    """The equations of each jaxpr among an equation's parameters."""
+def jaxprs_in(equation: Any) -> Iterator[Any]:
+    """The jaxprs among an equation's parameters, closed or not."""
     for value in equation.params.values():
         for each in value if isinstance(value, tuple) else (value,):
             if isinstance(each, core.Jaxpr | core.ClosedJaxpr):
-                yield each.eqns
+                yield each
+
+
+def bodies(equation: Any) -> Iterator[Sequence[Any]]:
+    """The equations of each of those."""
+    return (each.eqns for each in jaxprs_in(equation))
 
 
 def nested(equations: Sequence[Any]) -> Iterator[Any]:
@@ -260,6 +265,11 @@ def names_of(equation: Any) -> list[tuple[str, bool]]:
 def file_of(jaxpr: Any) -> str | None:
     """The file that defines the function which a jaxpr was traced from."""
     return jaxpr.debug_info.func_filename
+
+
+def argument_names(jaxpr: Any) -> Sequence[str]:
+    """The path of each input among its function's arguments, if JAX has kept that."""
+    return jaxpr.debug_info.arg_names or ()
 
 
 def within_scope(equation: Any, name: str) -> Any:

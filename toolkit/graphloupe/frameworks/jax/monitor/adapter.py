@@ -18,7 +18,7 @@ from graphloupe.frameworks.common.parameters import Parameters
 from graphloupe.frameworks.common.slots import Slot
 from graphloupe.frameworks.jax.arrays import to_host
 from graphloupe.frameworks.jax.compat import refill
-from graphloupe.frameworks.jax.monitor.calls import JaxCall, Past, host_state, result_title
+from graphloupe.frameworks.jax.monitor.calls import JaxCall, Past, result_title
 from graphloupe.frameworks.jax.monitor.layers import Weights, state_among, weights_in
 from graphloupe.frameworks.jax.nests import named_leaves, with_records_opened
 from graphloupe.frameworks.jax.trace.state import State, holds
@@ -64,6 +64,8 @@ class _Failed(NamedTuple):
     """The path of each leaf of a call's results and changed state."""
     slots: Sequence[Slot]
     """Those to put back."""
+    scalars: Mapping[int, float]
+    """The leaves that are single floats, by position."""
 
 
 class _JaxAdapter(Step):
@@ -105,7 +107,7 @@ class _JaxAdapter(Step):
         arrays: dict[Any, Any] = {at: leaf for at, leaf in leaves if isinstance(leaf, jax.Array)}
         if not self._pure:
             self._before = self._state(args, named)
-            self._host = host_state(self._before)
+            self._host = self._before.host()
             arrays |= self._before.tensors
 
         # A step that donates an array deletes it. The first call shows which places it takes from.
@@ -198,17 +200,19 @@ class _JaxAdapter(Step):
             # A new key with finite values is an entry in a log or a cache.
             if not slot.is_new or not _is_finite(value):
                 spoilt.append(slot)
-        return _Failed(paths, spoilt)
+        scalars = {at: peak for at, peak in self._peaks.items() if _is_number(self._leaves[at])}
+        return _Failed(paths, spoilt, scalars)
 
     def capture(self) -> Repeatable:
         self._revive()
-        past = Past(self._as_failed().paths, self._history, self._previous)
+        failed = self._as_failed()
+        past = Past(failed.paths, self._history, self._previous, failed.scalars)
         moment = self._before, self._host
         return JaxCall(self._step, *self._arguments, *moment, self._changed or None, past)
 
     def look(self, args: Sequence[Any], named: Mapping[str, Any]) -> Repeatable:
         state = self._state(args, named)
-        host = host_state(state)
+        host = state.host()
         try:
             rebound = None if self._pure else Traced(self._step, args, named, state).rebound
         finally:
@@ -252,6 +256,10 @@ def _host(leaf: Any) -> Array:
 
 def _is_finite(tree: Any) -> bool:
     return all(map(math.isfinite, _peaks_by_position(jax.tree.leaves(tree)).values()))
+
+
+def _is_number(leaf: Any) -> bool:
+    return not np.ndim(leaf) and not jnp.iscomplexobj(leaf)
 
 
 def _is_living(array: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -19,12 +20,16 @@ from graphloupe.frameworks.jax.passes.recorder import recording
 from graphloupe.frameworks.jax.trace.native import JaxTrace, trace_call
 from graphloupe.frameworks.jax.trace.state import State
 from graphloupe.frameworks.jax.trace.titles import as_returned, returned_names
-from graphloupe.frameworks.jax.trace.values import is_finite
+from graphloupe.frameworks.jax.trace.values import is_finite, value_of
 from graphloupe.frameworks.jax.translate.importing import imported
 from graphloupe.monitor.adapter import Captured, Traced
 from graphloupe.monitor.host_state import HostState
 from graphloupe.monitor.measurements import Measurements
+from graphloupe.record.errors import UnavailableError
 from graphloupe.record.recording import Recording
+from graphloupe.record.values import Stats
+
+_PASS_THE_BATCH = "Fetch the batch and any seed outside the step, and pass them as arguments."
 
 
 class Past(NamedTuple):
@@ -36,6 +41,8 @@ class Past(NamedTuple):
     """By the position of each such leaf."""
     previous: Sequence[Any]
     """A weak reference to each such leaf of the last healthy call, or False."""
+    scalars: Mapping[int, float]
+    """Those of the call's own leaves that are single floats, by position."""
 
 
 class JaxCall:
@@ -57,11 +64,13 @@ class JaxCall:
         self._before, self._host, self._past = before, host, past
         self._function, self._arguments = step, (args, named)
         self._title: Callable[[str], str | None] | None = None
+        if before is not None:
+            before.stores.settle()
         with self._rewound():
             given = Parameters(step).bind(args, named)
             self._state = State(step, given)
             if before is not None:
-                self._state.fetches = before.fetches
+                self._state.fetches, self._state.stores = before.fetches, before.stores
             if rebound is not None:
                 outside = _outside(given, rebound)
                 values = given | {name: slot.value for name, slot in outside.items()}
@@ -76,7 +85,7 @@ class JaxCall:
         if self._before is None or self._host is None:
             yield
             return
-        moved, host = self._before.moved(), host_state(self._before)
+        moved, host = self._before.moved(), self._before.host()
         present = [Slot.of(slot.name, slot.holder, slot.key) for slot in moved]
 
         def return_to_present() -> None:
@@ -106,8 +115,23 @@ class JaxCall:
             lasting=True,
         )
         self._arguments = trace.traced.call
+        if self._before is not None:
+            self._vouch_for(trace)
         earlier, carried = _history(trace, self._past) if self._past else ((), {})
         return Traced(trace, earlier, carried, recorded=partial(_recorded, trace))
+
+    def _vouch_for(self, trace: JaxTrace) -> None:
+        """Refuse a trace of other data than the call had. A look only goes without its trials."""
+        with self._rewound():
+            repeats = trace.traced.repeats()
+        if not repeats:
+            fact = "the step reads other data each time that it runs."
+            trace.unrepeatable = UnavailableError(fact, _PASS_THE_BATCH)
+            if self._past is not None:
+                raise trace.unrepeatable
+        if self._past is not None and (title := _first_unlike(trace, self._past)):
+            fact = f"run again, the step gave another value for {title}, so it read other data."
+            raise UnavailableError(fact, _PASS_THE_BATCH)
 
     def imported(self, options: Mapping[str, Any]) -> Captured:
         with self._rewound():
@@ -130,6 +154,27 @@ def _recorded(trace: JaxTrace) -> Recording | None:
         return recording(trace.traced, programs, name)
 
 
+def _first_unlike(trace: JaxTrace, past: Past) -> str | None:
+    """The title of a number that the call gave as finite, and that its jaxpr gives otherwise."""
+    given = {past.paths[at]: value for at, value in past.scalars.items() if math.isfinite(value)}
+    stats, outputs = trace.stats(), trace.graph.outputs
+
+    def differs(at: int, again: Stats) -> bool:
+        value = again.max if again.finite and again.max is not None else math.nan
+        return not math.isclose(value, given[trace.paths[at] or ""], rel_tol=0.01, abs_tol=1e-5)
+
+    computed = [at for at, id in enumerate(outputs) if trace.graph[id].args]
+    doubtful = [
+        at for at in computed if trace.paths[at] in given and differs(at, stats[outputs[at]])
+    ]
+    if not doubtful:
+        return None
+    compiled = trace.as_called()  # XLA's rewrites may account for the difference.
+    return next(
+        (trace.titles[at] for at in doubtful if differs(at, value_of(compiled[at]).stats())), None
+    )
+
+
 def _history(trace: JaxTrace, past: Past) -> tuple[Any, dict[int, int]]:
     """`Traced.earlier` and `Traced.carried`."""
     positions = {path: at for at, path in enumerate(past.paths)}
@@ -150,12 +195,6 @@ def _outside(given: Mapping[str, Any], rebound: Sequence[Slot]) -> dict[str, Slo
         if not slot.name.startswith(within)
         or not held.issuperset(map(id, jax.tree.leaves(slot.value)))
     }
-
-
-def host_state(state: State) -> HostState:
-    """The NumPy arrays and random generators that a step can reach, as they are now."""
-    shapes = {array.shape for array in state.tensors.values()}
-    return HostState(state.arrays, state.host_generators, shapes)
 
 
 def result_title(returned: Mapping[str, str], path: str) -> str:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from graphloupe.frameworks.common.fetching import Ask, Fetches
+from graphloupe.frameworks.common.fetching import Ask, Fetches, SeenIterator
+from graphloupe.frameworks.common.interrupts import followed_by
 from graphloupe.frameworks.common.reachable import Reachable
+from graphloupe.frameworks.common.slots import Slot
 from graphloupe.monitor.host_state import HostState
 
 
 class JaxFetches(Fetches):
-    def __init__(self, reach: Reachable) -> None:
+    unseen_methods = ()
+
+    def __init__(self, reach: Reachable, slots: Iterable[Slot]) -> None:
         super().__init__(reach, reach.seen.values())
+        self._holders = [slot for slot in slots if _is_built_in_iterator(type(slot.value))]
         self._generators = reach.host_generators
         self._is_tracing = False
 
@@ -45,12 +50,32 @@ class JaxFetches(Fetches):
         """A trace of ours leaves no tracer in a source, such as a generator that splits a key."""
         return ask(source, partial(_untraced, fetch) if self._is_tracing else fetch)
 
-    def during_a_run(self, *, tracing: bool) -> AbstractContextManager[None]:
+    @contextmanager
+    def during_a_run(self, *, tracing: bool) -> Iterator[None]:
         """The first run that fetches anything keeps it, and later ones are given that again."""
         self._is_tracing = tracing
         if self:
-            return self.repeating(partial(_copied, (np.ndarray,)))
-        return self.keeping(partial(_copied, (np.ndarray, jax.Array)))
+            answering = self.repeating(partial(_copied, (np.ndarray,)))
+        else:
+            answering = self.keeping(partial(_copied, (np.ndarray, jax.Array)))
+        seen = {id(slot.value): SeenIterator(slot.value) for slot in self._holders}
+
+        def withdraw() -> None:
+            for slot in self._holders:
+                if slot.get() is seen[id(slot.value)]:  # Or the step has put another there.
+                    slot.put_back()
+
+        with answering, followed_by(withdraw):
+            for slot in self._holders:
+                if slot.get() is slot.value:
+                    slot.set(seen[id(slot.value)])
+            yield
+
+
+@lru_cache(1024)
+def _is_built_in_iterator(kind: Any) -> bool:
+    """Its class cannot be changed for a call, as that of a loader's iterator is."""
+    return kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__")
 
 
 def leaves_of(value: Any) -> list[Any]:

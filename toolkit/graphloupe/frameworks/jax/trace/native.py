@@ -85,6 +85,8 @@ class JaxTrace(Diagnosable):
 
     dialect = "jax"
     cut_short = ""
+    unrepeatable: UnavailableError | None = None
+    """Why another run of the call's Python would prove nothing."""
 
     def __init__(
         self,
@@ -159,15 +161,12 @@ class JaxTrace(Diagnosable):
             fact = f"time was up after {self._seconds:g} s."
             raise UnavailableError(fact, "A larger timeout lets it go on.")
 
-    def diagnosis(self) -> Diagnosis | None:
-        return self._found
-
     @cached_property
-    def _found(self) -> Diagnosis | None:
+    def _diagnosis(self) -> Diagnosis | None:
         self._deadline = monotonic() + self._seconds
         try:
             with self._meshes.in_force(), self._spares.set_aside():
-                return super().diagnosis()
+                return super()._diagnosis
         finally:
             self._deadline = math.inf
 
@@ -326,6 +325,8 @@ class JaxTrace(Diagnosable):
     def retried(self, changes: Sequence[Change]) -> Retried:
         if self.cut_short:
             raise UnavailableError("the call itself could not be run to its end.")
+        if self.unrepeatable is not None:
+            raise self.unrepeatable
         self._keep_time("trying fixes")
         wide = any(isinstance(each, Recast) and each.dtype == "float64" for each in changes)
         with self._running(whole=True), settings(wide or self._wide):

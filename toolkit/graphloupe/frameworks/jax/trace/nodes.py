@@ -107,6 +107,9 @@ class Nodes:
         if shape and self._traced.state.fetches.gave(value):
             self._add(variable, "input", (), {}, Origin(), "the fetched batch")
             return
+        if shape and (name := self._traced.handed.get(id(value))) and not self._name_of(value):
+            self._add(variable, "input", (), {}, Origin(), name)
+            return
         # An Inf may be a mask's, but an array with a NaN in it is data that came in bad.
         if shape and (np.prod(shape) > LARGEST_CONSTANT or value_of(value).stats().nan):
             name = self._name_of(value)

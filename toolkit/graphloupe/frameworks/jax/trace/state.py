@@ -18,12 +18,13 @@ import jax
 import numpy as np
 
 from graphloupe.frameworks.common.authorship import Authorship, Witness
-from graphloupe.frameworks.common.interrupts import finish
+from graphloupe.frameworks.common.interrupts import followed_by
 from graphloupe.frameworks.common.reachable import MOST_OBJECTS, Found, Reachable
 from graphloupe.frameworks.common.slots import ABSENT, Slot
 from graphloupe.frameworks.common.variables import Variables
 from graphloupe.frameworks.jax.trace.fetching import JaxFetches, leaves_of
-from graphloupe.monitor.host_state import GENERATORS
+from graphloupe.frameworks.jax.trace.stores import KINDS, Stores
+from graphloupe.monitor.host_state import GENERATORS, HostState
 
 _CLOSED = (sys.stdlib_module_names - {"types", "argparse", "collections", "abc"}) | {
     *("graphloupe", "jax", "jaxlib", "torch", "tqdm", "IPython", "ipykernel", "ipywidgets")
@@ -45,6 +46,7 @@ class State(Reachable):
         self.modules: dict[str, type] = {}
         """The class of each Flax NNX or Equinox module that was met, by its name."""
         self._dicts: list[tuple[str, Any, int]] = []
+        self._stores: list[tuple[str, Any]] = []
         super().__init__(fn, arguments, "self")
         # Flax NNX keeps a variable's array in a slot, which goes by the variable's own name.
         self.slots[:0] = [
@@ -57,7 +59,13 @@ class State(Reachable):
         lists = [each for each in self.containers if isinstance(each, list)]
         self._lists = Variables(each for each in lists if len(each) <= self.most_items)
         self._authorship = Authorship(self.codes)
-        self.fetches = JaxFetches(self)
+        self.fetches = JaxFetches(self, self.slots)
+        self.stores = Stores(self._stores, self._authorship, _is_traced)
+
+    def host(self) -> HostState:
+        """The NumPy arrays and random generators that were found, as they are now."""
+        shapes = {array.shape for array in self.tensors.values()}
+        return HostState(self.arrays, self.host_generators, shapes)
 
     def visit(self, name: str, thing: Any) -> Found:
         if isinstance(thing, jax.Array):
@@ -66,6 +74,8 @@ class State(Reachable):
         if isinstance(thing, jax.stages.Wrapped) or hasattr(type(thing), "__graphloupe_look__"):
             return [(name, getattr(thing, "__wrapped__", None))]
         kind: type = type(thing)
+        if issubclass(kind, KINDS):
+            self._stores.append((name, thing))
         if _is_module(kind):
             self.modules[name] = kind
         is_closed = type(thing).__module__.partition(".")[0] in _CLOSED
@@ -102,16 +112,19 @@ class State(Reachable):
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
-        """On leaving, take back what this thread has done to the user's variables meanwhile."""
-        slots = [slot.again() for slot in self.slots]
-        singles = [slot for slot in slots if not isinstance(slot.holder, list)]
-        variables = Variables(self.containers, singles)
-        witness = Witness(lambda value: holds(value, jax.core.Tracer))
-        try:
-            with witness.observing(self.containers), self.fetches.during_a_run(tracing=True):
+        """Give the block the call's data. On leaving, take back what this thread has done."""
+        with self.stores.rewound():
+            slots = [slot.again() for slot in self.slots]
+            singles = [slot for slot in slots if not isinstance(slot.holder, list)]
+            variables, host = Variables(self.containers, singles), self.host()
+            witness = Witness(_is_traced)
+            with (
+                followed_by(host.restore),
+                followed_by(lambda: variables.restore(witness)),
+                witness.observing(self.containers),
+                self.fetches.during_a_run(tracing=True),
+            ):
                 yield
-        finally:
-            finish(lambda: variables.restore(witness))
 
     def name_of(self, array: Any) -> str | None:
         """The variable that holds an array with these elements."""
@@ -143,6 +156,10 @@ def is_state(slot: Slot) -> bool:
 
 def _holds_tensor(value: Any) -> bool:
     return any(isinstance(leaf, jax.Array) and leaf.ndim for leaf in leaves_of(value))
+
+
+def _is_traced(value: Any) -> bool:
+    return holds(value, jax.core.Tracer)
 
 
 def holds(value: Any, kind: type) -> bool:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from graphloupe.frameworks.common.errors import UnsupportedError
 from graphloupe.frameworks.common.parameters import Parameters
@@ -26,7 +28,8 @@ from graphloupe.frameworks.jax.nests import (
 from graphloupe.frameworks.jax.trace.modules import parts_of, prefixes_of
 from graphloupe.frameworks.jax.trace.own_rules import showing_rules, uses_own_rule
 from graphloupe.frameworks.jax.trace.reads import MOST_READS, Read, Reads
-from graphloupe.frameworks.jax.trace.sites import library_of
+from graphloupe.frameworks.jax.trace.repeating import are_alike
+from graphloupe.frameworks.jax.trace.sites import is_users, library_of
 from graphloupe.frameworks.jax.trace.state import State
 from graphloupe.frameworks.jax.trace.titles import as_returned, counterparts, returned_names
 from graphloupe.frameworks.jax.translate.literals import Literals
@@ -82,7 +85,8 @@ class Traced:
                 if isinstance(error, _NEEDS_A_VALUE):
                     raise _untraceable(error) from None
                 raise
-        if uses_own_rule(self.closed):
+        self._rules = showing_rules if uses_own_rule(self.closed) else nullcontext
+        if self._rules is showing_rules:
             with showing_rules():
                 self.closed = self._whole_jaxpr()
         self.reads: list[Read] = self._reads.answered if self._reads else []
@@ -93,6 +97,11 @@ class Traced:
     def anew(self, args: Sequence[Any], named: Mapping[str, Any]) -> Traced:
         """The call as the user's code now stands, with these arguments."""
         return Traced(self._fn, args, named, self.state)
+
+    def repeats(self) -> bool:
+        """Whether the call's Python, run once more, gives JAX the same data."""
+        with self._rules():
+            return are_alike(self.closed, self._jaxpr())
 
     def operands(self, copied: Collection[int] | None = None) -> list[Any]:
         """The call's arrays. NumPy's are copied, as are those at `copied`, or else the donated."""
@@ -159,6 +168,25 @@ class Traced:
             for name, tree in Parameters(self._fn).bind(*self.call).items()
         }
         return counterparts(dict(zip(self.results.paths, shapes, strict=True)), arguments)
+
+    @cached_property
+    def handed(self) -> dict[int, str]:
+        """What the user's jitted functions call each array that Python hands them, by its `id`."""
+        jaxpr, constants = compat.opened(self.closed)
+        arrays, names = dict(zip(jaxpr.constvars, constants, strict=True)), {}
+        for equation in jaxpr.eqns:
+            given = [
+                atom.val if isinstance(atom, core.Literal) else arrays.get(atom)
+                for atom in equation.invars
+            ]
+            if equation.primitive.name in ("device_put", "convert_element_type"):
+                arrays.update(zip(equation.outvars, given, strict=True))
+            elif "jaxpr" in equation.params and equation.primitive.name == "jit":
+                body = compat.opened(equation.params["jaxpr"])[0]
+                for array, name in zip(given, compat.argument_names(body), strict=False):
+                    if array is not None and is_users(body) and name:
+                        names.setdefault(id(array), "the batch" if "args[" in name else name)
+        return names
 
     def weights(self) -> set[str]:
         """The names of the arguments' leaves that are a model's or an optimizer's, and not data."""

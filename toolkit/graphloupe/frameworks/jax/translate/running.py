@@ -15,16 +15,13 @@ from graphloupe.frameworks.common.foreign import Runner
 from graphloupe.frameworks.jax.arrays import carrier, from_host, to_host
 from graphloupe.frameworks.jax.compat import (
     bind,
-    called,
     opened,
     quietened,
-    scan_operands,
     wide_types,
     without_donation,
 )
+from graphloupe.frameworks.jax.passes.reference import interpret
 from graphloupe.record.notation import Array
-
-_MOST_TURNS = 10_000
 
 
 def equation_runner(equation: Any) -> Runner:
@@ -41,44 +38,7 @@ def exact_runner(equation: Any) -> Runner | None:
 
 def unfused_runner(closed: Any) -> Runner:
     """One primitive at a time, so that XLA neither reorders arithmetic nor skips a rounding."""
-    return on_host(partial(_unfused, closed), closed.in_avals)
-
-
-def _unfused(closed: Any, *operands: Any) -> list[Any]:
-    jaxpr = getattr(closed, "jaxpr", closed)
-    given = (*getattr(closed, "consts", ()), *operands)
-    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), given, strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
-
-    for equation in jaxpr.eqns:
-        name, params, args = equation.primitive.name, equation.params, read(equation.invars)
-        if not equation.outvars:
-            continue
-        if (body := called(equation)) is not None:
-            results = _unfused(body, *args)
-        elif name == "cond":
-            results = _unfused(params["branches"][int(args[0])], *args[1:])
-        elif name == "scan" and 0 < params["length"] <= _MOST_TURNS:
-            results = _unfused_scan(equation, args)
-        else:
-            results = bind(equation, *args)
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
-
-
-def _unfused_scan(equation: Any, args: list[Any]) -> list[Any]:
-    constants, first, sequences = scan_operands(equation, args)
-    params, carried = equation.params, len(first)
-
-    def turn(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = _unfused(params["jaxpr"], *constants, *carry, *rows)
-        return results[:carried], results[carried:]
-
-    with jax.disable_jit():  # JAX then runs the loop in Python.
-        carry, stacks = jax.lax.scan(turn, first, sequences, params["length"], params["reverse"])
-    return [*carry, *stacks]
+    return on_host(lambda *operands: interpret(closed, operands), closed.in_avals)
 
 
 def as_called(closed: Any, operands: Sequence[Any], *, donating: bool = False) -> list[Any]:
