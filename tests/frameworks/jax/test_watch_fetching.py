@@ -90,7 +90,7 @@ def batch(number):
 
 
 def taken_from(store, take):
-    return lambda: take(store), lambda: [np.sum(each) for each in store]
+    return lambda: take(store), lambda: (len(store), str(list(store)[:2]))
 
 
 def read_from(file, read):

@@ -80,7 +80,7 @@ def _is_built_in_iterator(kind: Any) -> bool:
 
 def leaves_of(value: Any) -> list[Any]:
     try:
-        return jax.tree.leaves(value)
+        return jax.tree.leaves(value, lambda each: hasattr(type(each), "__next__"))
     except (TypeError, ValueError):  # A dict whose keys do not sort is no pytree.
         return []
 

@@ -83,7 +83,7 @@ class Stores:
         with ExitStack() as stack:
             for each in self._contents:
                 if is_alone:
-                    stack.enter_context(each.rewound(lambda: self._authorship.alone))
+                    stack.enter_context(each.rewound())
                 elif each.can_be_lent:
                     stack.enter_context(each.lent(self._is_made, takes=takes))
             for file, position in self._files if is_alone else ():
@@ -133,18 +133,15 @@ class _Contents:
         return bool(without(before, now)), without(now, before)
 
     @contextmanager
-    def rewound(self, is_still_alone: Callable[[], bool]) -> Iterator[None]:
+    def rewound(self) -> Iterator[None]:
         if self._items is None:
             yield
             return
         present = _items_of(self.store)
-        was_changed = not _same(present, self._items)
-
-        def return_to_present() -> None:
-            if was_changed or is_still_alone():
-                _fill(self.store, present)
-
-        with followed_by(return_to_present):
+        if isinstance(self.store, list | dict) and _same(present, self._items):
+            yield  # `Variables` looks after those, and minds the threads that the run may start.
+            return
+        with followed_by(lambda: _fill(self.store, present)):
             _fill(self.store, self._items)
             yield
 
