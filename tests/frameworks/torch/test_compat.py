@@ -49,6 +49,12 @@ def test_autograd_switches():
     assert x.neg().requires_grad
 
 
+def test_transforms():
+    assert not compat.transforms_cache()
+    assert compat.TRANSFORM.co_varnames[:2] == ("self", "x")
+    assert compat.INVERT.co_varnames[:2] == ("self", "y")
+
+
 def test_modes():
     class Counting(compat.DispatchMode):
         count = 0

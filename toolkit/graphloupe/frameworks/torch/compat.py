@@ -40,6 +40,9 @@ upsample_exact = torch.ops.aten._upsample_nearest_exact1d
 DATA_ATTRIBUTE = torch._C.TensorBase.data
 weight_norm = torch._weight_norm
 TRANSFORM_CACHE = ("_cache_size", "_cached_x_y")
+TRANSFORM = torch.distributions.Transform.__call__.__code__
+INVERT = torch.distributions.Transform._inv_call.__code__
+"""The two methods of a transform that use its cache."""
 AUTOCAST_OPTIONS = {"dtype": "fast_dtype", "enabled": "_enabled"}
 MODULE_CALL = torch.nn.Module._call_impl.__name__
 
@@ -198,6 +201,11 @@ def is_compiled(target: Any) -> bool:
     if isinstance(target, type):
         return target.__module__.startswith("torch._functorch._aot_autograd")
     return compiled_module(target) is not None or target._compiled_call_impl is not None
+
+
+def transforms_cache() -> bool:
+    """Whether a transform has a cache without asking for one, as while that fix is tried."""
+    return bool(torch.distributions.ExpTransform()._cache_size)
 
 
 def is_default_device(mode: Any) -> bool:

@@ -45,6 +45,8 @@ class Root:
 
     def __init__(self, module: Any, hint: str, *, chosen: bool = False) -> None:
         self.module = weakref.ref(module)
+        self.variable = hint
+        """The user's variable that holds it, if one is known."""
         self.hint = hint or type(module).__name__
         """Its name, should it need one."""
         self.name: str | None = None
@@ -199,12 +201,14 @@ class Census:
         return found
 
     def tensor_names(self) -> dict[int, str]:
-        """The name of each parameter and buffer, by its id."""
+        """The name of each parameter and buffer, by its id. None begins with a number."""
         names: dict[int, str] = {}
+        lone = next((root.variable for root in self.roots if root.name == ""), "") or "model"
         for module, path in self.paths().items():
             for table in compat.own_tensors(module):
                 for key, tensor in table.items():
-                    names.setdefault(id(tensor), f"{path}.{key}" if path else key)
+                    name = f"{path}.{key}" if path else key
+                    names.setdefault(id(tensor), f"{lone}.{name}" if name[0].isdigit() else name)
         return names
 
 

@@ -191,7 +191,9 @@ class UpdateIncident(Incident):
         gradients = [each.grad for each in self._weights if each.grad is not None]
         with interception.suspended():
             if before is not None and not alarm.titles[0].endswith(".grad"):
-                modules = [(root.name or "", root.module()) for root in scene.census.roots]
+                modules = [
+                    (root.name or root.variable, root.module()) for root in scene.census.roots
+                ]
                 trace = examination.traced_update(self._optimizer, before, modules, status.calls)
             elif self._call is not None and self._writes and gradients:
                 with before.rewound() if before else contextlib.nullcontext():

@@ -90,6 +90,10 @@ class Action:
     """The loss and the scale, if this is a GradScaler's multiplication of them."""
     nodes: range = range(0)
     """For a unit, the numbers of the autograd nodes that it made."""
+    transformed: tuple[weakref.ref[Any], Operand] | None = None
+    """The distribution's transform that ran this op, and what that transform was given."""
+    cached: Operand | None = None
+    """If this op helps to invert a transform, what a cache would give in place of the inverse."""
     notes: Any = None
     """The monitor's own."""
 
@@ -164,6 +168,8 @@ class Lineage:
         """Tensors with no autograd graph. Nothing bounds a chain of these, so it is often cut."""
         self._loose_ops = 0
         self._units: deque[Action] = deque(maxlen=16)
+        self._transforms: dict[int, int] = {}
+        """By a transform's id, the serial of the op whose result its cache would now hold."""
 
     def begin_unit(self, function: Any, args: Sequence[Any], named: Mapping[str, Any]) -> Action:
         action = Action(function, self.calls, is_unit=True, random=RandomState.now())
@@ -219,8 +225,29 @@ class Lineage:
         action.named = {key: self._replaced(each, action) for key, each in named.items()}
         if kind == "random":
             action.random = RandomState.now()
-        _note_context(action, args)
+        if frame := _note_context(action, args):
+            self._note_transform(action, frame)
         return action, args[0] if args and function != _SET_GRAD else None
+
+    def _note_transform(self, action: Action, frame: FrameType) -> None:
+        """Follow the cache that a transform lacks, since a repeat of its ops runs none of it."""
+        transform, given = (frame.f_locals[name] for name in frame.f_code.co_varnames[:2])
+        if not isinstance(given, torch.Tensor):
+            return
+        origin = self.origin(given)
+        if frame.f_code is compat.TRANSFORM:
+            action.transformed = weakref.ref(transform), origin
+            self._transforms[id(transform)] = action.serial
+            return
+        if isinstance(origin, Made):  # The transform after this one may have had its cache too.
+            origin = origin.action.cached or origin
+        latest = self._transforms.pop(id(transform), None)
+        if isinstance(origin, Made) and origin.action.serial == latest:
+            assert origin.action.transformed is not None
+            maker, cached = origin.action.transformed
+            if maker() is transform:
+                action.cached, self._transforms[id(transform)] = cached, latest
+                action.operands.append(cached)
 
     def _adopt(self, tensor: Any) -> None:
         """Keep the value of a tensor from outside that is about to be written to."""
@@ -340,7 +367,7 @@ class Lineage:
             if action in spent or action.oldest_call < self.calls - _OLDEST:
                 self._attached.pop(key, None)
         self._forget_loose()
-        self._gradients, self.gradient_writes = gradients, []
+        self._gradients, self.gradient_writes, self._transforms = gradients, [], {}
 
 
 def _narrows(args: Sequence[Any], named: Mapping[str, Any]) -> bool:
@@ -369,8 +396,11 @@ def _tensors_in(values: Iterable[Any]) -> list[Any]:
     return found
 
 
-def _note_context(action: Action, args: Sequence[Any] = ()) -> None:
-    """Note the autograd and autocast state, the calling lines, and a scaler that is at work."""
+def _note_context(action: Action, args: Sequence[Any] = ()) -> FrameType | None:
+    """Note the autograd and autocast state, the calling lines, and a scaler that is at work.
+
+    It gives the frame of the innermost transform that is running, if one is.
+    """
     action.with_gradients = torch.is_grad_enabled()
     action.autocast = [
         (device, torch.get_autocast_dtype(device))
@@ -378,11 +408,14 @@ def _note_context(action: Action, args: Sequence[Any] = ()) -> None:
         if torch.is_autocast_enabled(device)
     ]
     sites: list[Site] = []
+    transform: FrameType | None = None
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
         if code is _SCALE and action.function in (torch.Tensor.mul, torch.Tensor.__mul__):
             action.loss = args[0].detach(), args[1]
+        elif code is compat.TRANSFORM or code is compat.INVERT:
+            transform = transform or frame
         if not is_machinery(code.co_filename):
             if not is_installed(code.co_filename):
                 sites.append((code, frame.f_lasti))
@@ -390,6 +423,7 @@ def _note_context(action: Action, args: Sequence[Any] = ()) -> None:
             sites = sites or [(code, frame.f_lasti)]
         frame = frame.f_back
     action.sites = sites
+    return transform
 
 
 @functools.lru_cache(4096)

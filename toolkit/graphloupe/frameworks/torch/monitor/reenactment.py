@@ -70,7 +70,7 @@ class Reenactment:
         for each in operands:
             if isinstance(each, Made) and isinstance(each.path, Lookalike) and each.path.node:
                 self._hidden.setdefault(each.action, []).append(each.path)
-        models = [(root.name or "", root.module()) for root in call.roots]
+        models = [(root.name or root.variable, root.module()) for root in call.roots]
         self.modules = [(name, self.twin(model)) for name, model in models if model is not None]
         weights = [each for _, module in self.modules for each in module.parameters()]
         if any(compat.local_part(each) is not each for each in weights):
@@ -207,6 +207,8 @@ class Reenactment:
 
     def _performed(self, action: Action, results: Mapping[Action, _Result]) -> _Result:
         """Repeat one action. Every op between the modules is called here, and nowhere else."""
+        if action.cached is not None and compat.transforms_cache():
+            return _Result(self._resolved(action.cached, results), None)
         args = self._resolved(action.args, results)
         named = self._resolved(action.named, results)
         function = self.twin(action.function)
