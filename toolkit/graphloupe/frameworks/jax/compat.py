@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from jax.extend.core.primitives import jit_p
 from jaxlib import xla_client
 
 from graphloupe.frameworks.common.retyping import replaced
+from graphloupe.frameworks.common.slots import Slot
 
 _OPTIONS = "compiler_options_kvs"
 _FOR_EACH_RESULT = ("out_shardings", "out_layouts")
@@ -265,6 +266,20 @@ def names_of(equation: Any) -> list[tuple[str, bool]]:
 def file_of(jaxpr: Any) -> str | None:
     """The file that defines the function which a jaxpr was traced from."""
     return jaxpr.debug_info.func_filename
+
+
+def returns_what_it_wraps(function: Any) -> bool:
+    """Whether a wrapper, such as that of any library's `jit`, keeps the layout of the result."""
+    maker = function.__code__.co_qualname if type(function) is FunctionType else ""
+    name = maker.partition(".")[0] or type(function).__name__
+    is_such = any(word in name.lower() for word in ("jit", "pmap", "shard_map"))
+    return is_such and hasattr(function, "__wrapped__")
+
+
+def is_value_and_grad(function: Any) -> bool:
+    cells = function.__closure__ or () if type(function) is FunctionType else ()
+    inner = (Slot.of("", cell, "cell_contents").value for cell in cells)
+    return any(type(x) is FunctionType and x.__name__ == "value_and_grad_f" for x in inner)
 
 
 def argument_names(jaxpr: Any) -> Sequence[str]:

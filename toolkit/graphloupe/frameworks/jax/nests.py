@@ -40,13 +40,25 @@ def named_leaves(name: str, tree: Any) -> list[tuple[str, Any]]:
     return [(name + jax.tree_util.keystr(path), leaf) for path, leaf in found]
 
 
+@jax.tree_util.register_pytree_with_keys_class
+class _Fields(dict[str, Any]):
+    """A record's fields, whose paths are written as attributes."""
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
+        return [(jax.tree_util.GetAttrKey(name), self[name]) for name in self], tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: Sequence[str], values: Sequence[Any]) -> _Fields:
+        return cls(zip(names, values, strict=True))
+
+
 def with_records_opened(result: Any) -> Any:
     """A result in which each dataclass or namespace that hides arrays from JAX is a dict."""
 
     def opened(leaf: Any) -> Any:
         if not _is_record(leaf):
             return leaf
-        fields = dict(vars(leaf))
+        fields = _Fields(vars(leaf))
         holds_array = any(isinstance(each, jax.Array) for each in jax.tree.leaves(fields))
         return fields if holds_array else leaf
 

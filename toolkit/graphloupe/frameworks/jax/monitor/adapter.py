@@ -18,11 +18,12 @@ from graphloupe.frameworks.common.parameters import Parameters
 from graphloupe.frameworks.common.slots import Slot
 from graphloupe.frameworks.jax.arrays import to_host
 from graphloupe.frameworks.jax.compat import refill
-from graphloupe.frameworks.jax.monitor.calls import JaxCall, Past, result_title
+from graphloupe.frameworks.jax.monitor.calls import JaxCall, Past
 from graphloupe.frameworks.jax.monitor.layers import Weights, state_among, weights_in
-from graphloupe.frameworks.jax.nests import named_leaves, with_records_opened
+from graphloupe.frameworks.jax.monitor.outcome import Outcome, is_meant
+from graphloupe.frameworks.jax.nests import is_array, named_leaves, with_records_opened
 from graphloupe.frameworks.jax.trace.state import State, holds
-from graphloupe.frameworks.jax.trace.titles import returned_names
+from graphloupe.frameworks.jax.trace.titles import Titles
 from graphloupe.frameworks.jax.trace.tracing import Traced
 from graphloupe.frameworks.jax.trace.values import is_on_host, value_of
 from graphloupe.ir.dtypes import host_array
@@ -90,6 +91,10 @@ class _JaxAdapter(Step):
         self._changed: list[Slot] = []
         self._written: list[Any] = []
         """What the call put in each of those slots."""
+        self._outcome: Outcome | None = None
+        self._others: dict[str, Any] = {}
+        """The values outside the call's pytree and its state, by title."""
+        self._meant: list[str] = []
         self._failed: _Failed | None = None
         self._spares: list[tuple[Any, Any]] = []
         self._lost = 0
@@ -108,6 +113,7 @@ class _JaxAdapter(Step):
         if not self._pure:
             self._before = self._state(args, named)
             self._host = self._before.host()
+            self._outcome = Outcome(self._step, self._before)
             arrays |= self._before.tensors
 
         # A step that donates an array deletes it. The first call shows which places it takes from.
@@ -132,18 +138,44 @@ class _JaxAdapter(Step):
 
     def suspects(self, result: Any, limit: float) -> Iterator[tuple[str, Array]]:
         self._result = result = with_records_opened(result)
-        self._leaves = leaves = jax.tree.leaves((result, self._written))
+        self._others = self._other_values(result)
+        self._leaves = leaves = [*jax.tree.leaves((result, self._written)), *self._others.values()]
         self._peaks = _peaks_by_position(leaves)
         if len(leaves) != len(self._previous):  # A position now means another leaf.
             self._history, self._previous = Measurements(), []
         doubtful = {id(leaves[at]) for at, peak in self._peaks.items() if not abs(peak) <= limit}
         if not doubtful:
             return
-        returned = returned_names(self._step)
-        found = [(result_title(returned, path), leaf) for path, leaf in named_leaves("", result)]
+        returned = named_leaves("", result)
+        shapes = {path: np.shape(leaf) for path, leaf in returned if is_array(leaf)}
+        titles = Titles(self._step, shapes, self._parameters.bind(*self._arguments))
+        found = [(titles.of(path), leaf) for path, leaf in returned if id(leaf) in doubtful]
         for slot, value in zip(self._changed, self._written, strict=True):
             found += named_leaves(slot.name, value)
+        others = [(title, value) for title, value in self._others.items() if id(value) in doubtful]
+        self._meant = [title for title, value in others if is_meant(value, self._data())]
+        found += [(title, value) for title, value in others if title not in self._meant]
         yield from ((name, _host(leaf)) for name, leaf in found if id(leaf) in doubtful)
+
+    def _other_values(self, result: Any) -> dict[str, Any]:
+        before, host = self._before, self._host
+        if self._outcome is None or before is None or host is None:
+            return {}
+
+        def arrays() -> Iterator[tuple[str, Any]]:
+            return ((before.names[id(array)], new) for array, new in host.written())
+
+        return self._outcome.others(result, self._written, before.seen, arrays)
+
+    def _data(self) -> list[Any]:
+        """The arrays that the call was given, or has fetched."""
+        fetched = self._before.fetches.leaves() if self._before else []
+        leaves = jax.tree.leaves((self._arguments, fetched))
+        return [
+            x
+            for x in leaves
+            if isinstance(x, np.ndarray) or (isinstance(x, jax.Array) and _is_living(x))
+        ]
 
     def note_in(self, journal: Journal, result: Any, *, sampled: bool) -> None:
         if len(self._leaves) != self._loss_at[0]:
@@ -189,26 +221,33 @@ class _JaxAdapter(Step):
             if array.is_deleted():
                 refill(array, spare)
 
+    def _has_more(self) -> bool:
+        """Whether the call has results besides the pytree that it returned."""
+        return bool(self._changed or self._others)
+
     def _as_failed(self) -> _Failed:
         """What is needed of the call's results once they have been let go."""
         if self._failed is not None:
             return self._failed
-        paths = [path for path, _ in named_leaves("[0]" if self._changed else "", self._result)]
+        paths = [path for path, _ in named_leaves("[0]" if self._has_more() else "", self._result)]
         spoilt = []
         for slot, value in zip(self._changed, self._written, strict=True):
             paths += [f"[1][{name!r}]" for name, _ in named_leaves(slot.name, value)]
             # A new key with finite values is an entry in a log or a cache.
             if not slot.is_new or not _is_finite(value):
                 spoilt.append(slot)
+        paths += [f"[1][{title!r}]" for title in self._others]
         scalars = {at: peak for at, peak in self._peaks.items() if _is_number(self._leaves[at])}
         return _Failed(paths, spoilt, scalars)
 
     def capture(self) -> Repeatable:
         self._revive()
         failed = self._as_failed()
-        past = Past(failed.paths, self._history, self._previous, failed.scalars)
+        past = Past(failed.paths, self._history, self._previous, failed.scalars, self._meant)
         moment = self._before, self._host
-        return JaxCall(self._step, *self._arguments, *moment, self._changed or None, past)
+        return JaxCall(
+            self._step, *self._arguments, *moment, self._changed if self._has_more() else None, past
+        )
 
     def look(self, args: Sequence[Any], named: Mapping[str, Any]) -> Repeatable:
         state = self._state(args, named)
@@ -223,6 +262,7 @@ class _JaxAdapter(Step):
         self._revive()
         self._failed = self._as_failed()
         self._result, self._leaves, self._written = None, [], []  # As large as the model.
+        self._others = dict.fromkeys(self._others)
         for slot in self._failed.slots:
             slot.put_back()
         if self._host is not None:

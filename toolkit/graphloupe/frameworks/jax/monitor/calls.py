@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,18 +14,22 @@ import jax
 from graphloupe.frameworks.common.interrupts import finish
 from graphloupe.frameworks.common.parameters import Parameters
 from graphloupe.frameworks.common.slots import Slot
-from graphloupe.frameworks.jax.nests import mapped, named_leaves
+from graphloupe.frameworks.jax.monitor.outcome import Outcome
+from graphloupe.frameworks.jax.nests import mapped, named_leaves, with_records_opened
 from graphloupe.frameworks.jax.passes.programs import suspects
 from graphloupe.frameworks.jax.passes.recorder import recording
+from graphloupe.frameworks.jax.trace import tracing
 from graphloupe.frameworks.jax.trace.native import JaxTrace, trace_call
 from graphloupe.frameworks.jax.trace.state import State
-from graphloupe.frameworks.jax.trace.titles import as_returned, returned_names
+from graphloupe.frameworks.jax.trace.titles import Titles
+from graphloupe.frameworks.jax.trace.tracing import Naming
 from graphloupe.frameworks.jax.trace.values import is_finite, value_of
 from graphloupe.frameworks.jax.translate.importing import imported
 from graphloupe.monitor.adapter import Captured, Traced
 from graphloupe.monitor.host_state import HostState
 from graphloupe.monitor.measurements import Measurements
 from graphloupe.record.errors import UnavailableError
+from graphloupe.record.graph import Phase
 from graphloupe.record.recording import Recording
 from graphloupe.record.values import Stats
 
@@ -43,6 +47,8 @@ class Past(NamedTuple):
     """A weak reference to each such leaf of the last healthy call, or False."""
     scalars: Mapping[int, float]
     """Those of the call's own leaves that are single floats, by position."""
+    meant: Collection[str]
+    """The titles of the call's other values that are not finite on purpose."""
 
 
 class JaxCall:
@@ -63,7 +69,7 @@ class JaxCall:
     ) -> None:
         self._before, self._host, self._past = before, host, past
         self._function, self._arguments = step, (args, named)
-        self._title: Callable[[str], str | None] | None = None
+        self._title: Naming | None = None
         if before is not None:
             before.stores.settle()
         with self._rewound():
@@ -74,10 +80,12 @@ class JaxCall:
             if rebound is not None:
                 outside = _outside(given, rebound)
                 values = given | {name: slot.value for name, slot in outside.items()}
-                self._function = _made_pure(step, list(given), len(args), outside)
+                pure = _Pure(
+                    step, given, len(args), outside, self._state, past.meant if past else ()
+                )
+                self._function, self._title = pure.call, pure.title
                 # Containers of our own, as the user's may change again.
                 self._arguments = (), mapped(lambda _path, leaf: leaf, values)
-                self._title = partial(_pure_title, returned_names(step))
 
     @contextmanager
     def _rewound(self) -> Iterator[None]:
@@ -197,36 +205,49 @@ def _outside(given: Mapping[str, Any], rebound: Sequence[Slot]) -> dict[str, Slo
     }
 
 
-def result_title(returned: Mapping[str, str], path: str) -> str:
-    """What to call the leaf at a path of a step's result, given the step's `returned_names`."""
-    return as_returned(returned, path) or (f"output{path}" if path else "the output")
-
-
-def _made_pure(
-    step: Callable[..., Any], names: Sequence[str], by_position: int, slots: Mapping[str, Slot]
-) -> Callable[..., Any]:
+class _Pure:
     """A step that rebinds variables, as a function from their old values to their new ones."""
 
-    def pure(**values: Any) -> Any:
+    def __init__(
+        self,
+        step: Callable[..., Any],
+        given: Mapping[str, Any],
+        by_position: int,
+        slots: Mapping[str, Slot],
+        state: State,
+        meant: Collection[str],
+    ) -> None:
+        self._step, self._names, self._by_position = step, list(given), by_position
+        self._slots, self._state, self._meant = slots, state, meant
+        self._titles: Titles | None = None
+
+    def call(self, /, **values: Any) -> Any:
+        """The step's result, and its new state and other values by their titles."""
+        names, slots = self._names, self._slots
         given = {name: values[name] for name in names}
         before = dict(each for name in names for each in named_leaves(name, given[name]))
+        outcome = Outcome(self._step, self._state)
         try:
             for name, slot in slots.items():
                 slot.set(values[name])
-            args = [given[name] for name in names[:by_position]]
-            result = step(*args, **{name: given[name] for name in names[by_position:]})
+            args = [given[name] for name in names[: self._by_position]]
+            result = self._step(*args, **{name: given[name] for name in names[len(args) :]})
             state = {name: slot.get() for name, slot in slots.items()} | given
             after = [each for name, value in state.items() for each in named_leaves(name, value)]
+            written = {name: leaf for name, leaf in after if leaf is not before.get(name)}
+            old = {*self._state.seen, *map(id, before.values())}
+            others = outcome.others(with_records_opened(result), list(written.values()), old)
         finally:
             for slot in slots.values():
                 slot.set(slot.value)
-        return result, {name: leaf for name, leaf in after if leaf is not before.get(name)}
+        return result, written | {key: x for key, x in others.items() if key not in self._meant}
 
-    return pure
-
-
-def _pure_title(returned: Mapping[str, str], path: str) -> str | None:
-    """The title of a leaf of the step's result, at "[0]…", or of its state, at "[1]['name']"."""
-    if path.startswith("[0]"):
-        return result_title(returned, path[3:])
-    return str(ast.literal_eval(path[4:-1]))
+    def title(self, traced: tracing.Traced, path: str, phase: Phase) -> str:
+        """That of a leaf of the step's result, at "[0]…", or of another, at "[1]['name']"."""
+        if not path.startswith("[0]"):
+            return str(ast.literal_eval(path[4:-1]))
+        if self._titles is None:
+            shapes = {at[3:]: shape for at, shape in traced.shapes().items() if at[:3] == "[0]"}
+            given = {name: traced.call[1][name] for name in self._names}
+            self._titles = Titles(self._step, shapes, given)
+        return self._titles.of(path[3:], phase)

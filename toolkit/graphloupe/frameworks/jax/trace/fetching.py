@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ class JaxFetches(Fetches):
 
     def __init__(self, reach: Reachable, slots: Iterable[Slot]) -> None:
         super().__init__(reach, reach.seen.values())
-        self._holders = [slot for slot in slots if _is_built_in_iterator(type(slot.value))]
+        self._holders = [slot for slot in slots if _is_built_in_iterator(slot.value)]
         self._generators = reach.host_generators
         self._is_tracing = False
 
@@ -72,10 +72,9 @@ class JaxFetches(Fetches):
             yield
 
 
-@lru_cache(1024)
-def _is_built_in_iterator(kind: Any) -> bool:
+def _is_built_in_iterator(thing: Any) -> bool:
     """Its class cannot be changed for a call, as that of a loader's iterator is."""
-    return kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__")
+    return type(thing).__module__ in ("builtins", "itertools") and hasattr(thing, "__next__")
 
 
 def leaves_of(value: Any) -> list[Any]:

@@ -31,7 +31,7 @@ from graphloupe.frameworks.jax.trace.sites import Site
 from graphloupe.frameworks.jax.trace.spares import Spares, return_freed_memory
 from graphloupe.frameworks.jax.trace.state import State
 from graphloupe.frameworks.jax.trace.steps import Ran, Variable
-from graphloupe.frameworks.jax.trace.tracing import Traced
+from graphloupe.frameworks.jax.trace.tracing import Naming, Traced
 from graphloupe.frameworks.jax.trace.values import is_finite, value_of
 from graphloupe.frameworks.jax.trace.walking import Walk
 from graphloupe.frameworks.jax.translate.running import as_called, settings
@@ -60,7 +60,7 @@ def trace_call(
     call: int | None = None,
     budget: int | None = None,
     seconds: float | None = None,
-    title: Callable[[str], str | None] | None = None,
+    title: Naming | None = None,
     state: State | None = None,
     staged: Staging = nullcontext,
     lasting: bool = False,
@@ -92,7 +92,7 @@ class JaxTrace(Diagnosable):
         self,
         traced: Traced,
         name: str,
-        title: Callable[[str], str | None] | None,
+        title: Naming | None,
         staged: Staging,
         seconds: float = math.inf,
         *,
@@ -174,7 +174,7 @@ class JaxTrace(Diagnosable):
         self._measures.note(step, operands, arrays)
         self._keep_time(counted(len(self._measures.stats), "value"))
 
-    def _name_results(self, title: Callable[[str], str | None] | None) -> list[int]:
+    def _name_results(self, title: Naming | None) -> list[int]:
         """Name the jaxpr's outputs, and give the positions of those that are the call's results."""
         nodes, reads, paths = self._nodes, self.traced.reads, self.traced.results.paths
         # A NaN that Python has read goes on as a constant, so it is watched where it was read.
@@ -186,7 +186,10 @@ class JaxTrace(Diagnosable):
             node = nodes.table[id]
             is_assigned = bool(node.source and node.source.target and node.phase == "forward")
             nodes.name(
-                id, title(path) if title else self.traced.title(path, is_assigned, node.phase)
+                id,
+                title(self.traced, path, node.phase)
+                if title
+                else self.traced.title(path, is_assigned, node.phase),
             )
         return [*shown, *range(len(reads), len(nodes.outputs))]
 

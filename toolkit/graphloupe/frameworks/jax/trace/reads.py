@@ -73,6 +73,10 @@ class Reads:
                 return function()
             except _Unanswered:
                 return None
+            except Exception:
+                if self.complete:  # Or NumPy has raised its own error in the place of ours.
+                    raise
+                return None
 
     def _reader(self, name: str, trace: Any) -> Callable[..., Any]:
         original = vars(jax.core.Tracer).get(name)

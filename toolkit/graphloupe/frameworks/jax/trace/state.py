@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FunctionType, MethodType
@@ -19,6 +20,7 @@ import numpy as np
 
 from graphloupe.frameworks.common.authorship import Authorship, Witness
 from graphloupe.frameworks.common.interrupts import followed_by
+from graphloupe.frameworks.common.outcome import item_name
 from graphloupe.frameworks.common.reachable import MOST_OBJECTS, Found, Reachable
 from graphloupe.frameworks.common.slots import ABSENT, Slot
 from graphloupe.frameworks.common.variables import Variables
@@ -47,6 +49,7 @@ class State(Reachable):
         """The class of each Flax NNX or Equinox module that was met, by its name."""
         self._dicts: list[tuple[str, Any, int]] = []
         self._stores: list[tuple[str, Any]] = []
+        self.queues: list[deque[Any]] = []
         super().__init__(fn, arguments, "self")
         # Flax NNX keeps a variable's array in a slot, which goes by the variable's own name.
         self.slots[:0] = [
@@ -62,6 +65,11 @@ class State(Reachable):
         self.fetches = JaxFetches(self, self.slots)
         self.stores = Stores(self._stores, self._authorship, _is_traced)
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether no other thread can have been running the user's code since."""
+        return self._authorship.alone_in_users_code
+
     def host(self) -> HostState:
         """The NumPy arrays and random generators that were found, as they are now."""
         shapes = {array.shape for array in self.tensors.values()}
@@ -76,6 +84,9 @@ class State(Reachable):
         kind: type = type(thing)
         if issubclass(kind, KINDS):
             self._stores.append((name, thing))
+        if kind is deque:
+            self.queues.append(thing)
+            self.names[id(thing)] = name
         if _is_module(kind):
             self.modules[name] = kind
         is_closed = type(thing).__module__.partition(".")[0] in _CLOSED
@@ -88,14 +99,14 @@ class State(Reachable):
             self._dicts.append((name, container, len(container)))
         if len(container) <= self.most_items:
             keys = list(container) if is_dict else range(len(container))
-            self.slots += [Slot.of(_item_name(name, key), container, key) for key in keys]
+            self.slots += [Slot.of(item_name(name, key), container, key) for key in keys]
 
     def moved(self) -> list[Slot]:
         """The slots that the step has changed since, new keys and attributes included."""
         slots = [slot for slot in self.slots if slot.get() is not slot.value]
         for prefix, holder, size in self._dicts:
             for key in list(holder)[size:] if len(holder) > size else ():
-                slots.append(Slot(_item_name(prefix, key), holder, key, ABSENT))
+                slots.append(Slot(item_name(prefix, key), holder, key, ABSENT))
         distinct = {slot.place: slot for slot in reversed(slots)}
         # The items of a queue move along without being assigned to.
         assigned = {slot.place for slot in self._lists.differences(self._authorship)}
@@ -164,7 +175,3 @@ def _is_traced(value: Any) -> bool:
 
 def holds(value: Any, kind: type) -> bool:
     return any(isinstance(leaf, kind) for leaf in leaves_of(value))
-
-
-def _item_name(container: str, key: Any) -> str:
-    return f"{container}{key}" if container.endswith(".") else f"{container}[{key!r}]"

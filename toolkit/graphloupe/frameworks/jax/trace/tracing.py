@@ -22,7 +22,6 @@ from graphloupe.frameworks.jax.nests import (
     Arguments,
     Results,
     is_array,
-    named_leaves,
     with_records_opened,
 )
 from graphloupe.frameworks.jax.trace.modules import parts_of, prefixes_of
@@ -31,7 +30,7 @@ from graphloupe.frameworks.jax.trace.reads import MOST_READS, Read, Reads
 from graphloupe.frameworks.jax.trace.repeating import are_alike
 from graphloupe.frameworks.jax.trace.sites import is_users, library_of
 from graphloupe.frameworks.jax.trace.state import State
-from graphloupe.frameworks.jax.trace.titles import as_returned, counterparts, returned_names
+from graphloupe.frameworks.jax.trace.titles import Titles
 from graphloupe.frameworks.jax.translate.literals import Literals
 from graphloupe.frameworks.jax.translate.running import as_called, settings
 from graphloupe.ir.provenance import source_at
@@ -45,6 +44,9 @@ _NEEDS_A_VALUE = (
     jax.errors.TracerIntegerConversionError,
     jax.errors.NonConcreteBooleanIndexError,
 )
+
+Naming = Callable[["Traced", str, Phase], str | None]
+"""Gives a result's name from its path in the pytree, and the phase in which it was made."""
 
 
 class Traced:
@@ -145,35 +147,25 @@ class Traced:
 
     def title(self, path: str, is_assigned: bool, phase: Phase) -> str | None:
         """A result's name; None if it is better known by its variable, or by its position."""
-        if name := as_returned(self._returned, path):
-            return name
-        if name := self._counterparts.get(path):
-            return f"the gradient of {name}" if phase == "backward" else f"the new {name}"
         by_position = not self.reads and all(map(_is_flat, self.results.paths))
-        if _is_flat(path) and (is_assigned or by_position):
+        if not self._titles.is_named(path) and _is_flat(path) and (is_assigned or by_position):
             return None
-        return self._returned.get(path, f"output{path}")
+        return self._titles.of(path, phase)
 
     @cached_property
-    def _returned(self) -> dict[str, str]:
-        return returned_names(self._fn)
+    def _titles(self) -> Titles:
+        return Titles(self._fn, self.shapes(), Parameters(self._fn).bind(*self.call))
 
-    @cached_property
-    def _counterparts(self) -> dict[str, str]:
-        shapes = (aval.shape for aval in self.results.avals)
-        arguments = {
-            name: {
-                path: np.shape(leaf) for path, leaf in named_leaves("", tree) if _has_shape(leaf)
-            }
-            for name, tree in Parameters(self._fn).bind(*self.call).items()
-        }
-        return counterparts(dict(zip(self.results.paths, shapes, strict=True)), arguments)
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """That of each result, by its path."""
+        pairs = zip(self.results.paths, self.results.avals, strict=True)
+        return {path: aval.shape for path, aval in pairs}
 
     @cached_property
     def handed(self) -> dict[int, str]:
         """What the user's jitted functions call each array that Python hands them, by its `id`."""
         jaxpr, constants = compat.opened(self.closed)
-        arrays, names = dict(zip(jaxpr.constvars, constants, strict=True)), {}
+        arrays, names = dict(zip(jaxpr.constvars, constants, strict=True)), dict[int, str]()
         for equation in jaxpr.eqns:
             given = [
                 atom.val if isinstance(atom, core.Literal) else arrays.get(atom)
@@ -192,7 +184,7 @@ class Traced:
         """The names of the arguments' leaves that are a model's or an optimizer's, and not data."""
         modules = set(map(parts_of, self.state.modules))
         held = {name for name in self.arguments.names if modules & prefixes_of(name)}
-        return held | set(self._counterparts.values())
+        return held | set(self._titles.counterparts.values())
 
     def _whole_jaxpr(self) -> Any:
         closed, reads = self._jaxpr(), self._reads
@@ -235,10 +227,6 @@ class Traced:
             if "compiler_options" not in str(error):
                 raise
         return traced(partial(compat.keeping_compiler_options, jax.make_jaxpr(flat)))
-
-
-def _has_shape(leaf: Any) -> bool:
-    return is_array(leaf) or type(leaf) in NUMBERS
 
 
 def _is_flat(path: str) -> bool:

@@ -18,7 +18,7 @@ from graphloupe.frameworks.jax.trace.inlining import Inlined
 from graphloupe.frameworks.jax.trace.reads import Read
 from graphloupe.frameworks.jax.trace.sites import Site
 from graphloupe.frameworks.jax.trace.state import State
-from graphloupe.frameworks.jax.trace.tracing import Traced
+from graphloupe.frameworks.jax.trace.tracing import Naming, Traced
 from graphloupe.frameworks.jax.translate.running import jaxpr_runner, unfused_runner
 from graphloupe.frameworks.jax.translate.translating import Translator
 from graphloupe.ir import leaves
@@ -47,7 +47,7 @@ def imported(
     named: Mapping[str, Any],
     options: Mapping[str, Any],
     *,
-    title: Callable[[str], str | None] | None = None,
+    title: Naming | None = None,
     state: State | None = None,
 ) -> Compiled:
     """`title` gives a result's name from its path in the pytree. `state` is as for `Traced`."""
@@ -71,7 +71,9 @@ def imported(
         if tensor.args and tensor.name is None:
             source, phase = tensor.source, tensor.origin.phase
             is_assigned = bool(source and source.target and phase == "forward")
-            tensor.name = title(path) if title else trace.title(path, is_assigned, phase)
+            tensor.name = (
+                title(trace, path, phase) if title else trace.title(path, is_assigned, phase)
+            )
     # A NaN that Python has read goes on as a constant, so it is watched where it was read.
     watched = [at for at, tensor in enumerate(read) if is_float(tensor.dtype)]
     shown = [*watched, *range(len(read), len(graph.outputs))]
