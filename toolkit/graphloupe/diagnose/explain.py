@@ -40,9 +40,8 @@ def explain(
         evidence = Evidence(trace, failing)
         try:
             diagnosis = _explain(evidence)
-        except (UnavailableError, MemoryError) as error:
-            why = error.fact if isinstance(error, UnavailableError) else "memory ran out."
-            if (diagnosis := outline(evidence, why)) is None:
+        except Exception as error:  # Whatever stopped the search, the statistics still stand.
+            if (diagnosis := outline(evidence, _why_stopped(error))) is None:
                 raise
         if diagnosis is None and trace.cut_short:
             diagnosis = outline(evidence, trace.cut_short) or _unfinished(evidence)
@@ -50,6 +49,12 @@ def explain(
         return None
     others = [replace(other, subject=subject) for other in diagnosis.others]
     return replace(diagnosis, subject=subject, others=others)
+
+
+def _why_stopped(error: Exception) -> str:
+    if isinstance(error, UnavailableError):
+        return error.fact
+    return "memory ran out." if isinstance(error, MemoryError) else f"the search raised {error!r}."
 
 
 def _unfinished(evidence: Evidence) -> NoReturn:

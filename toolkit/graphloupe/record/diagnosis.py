@@ -216,6 +216,8 @@ class Diagnosis(Displayable, Immutable):
                 lines += [shown.caller.quoted(), shown.quoted("  which led to ")]
             else:
                 lines.append(shown.quoted())
+        elif self.source is not None:
+            lines.append(self.source.quoted("  read at "))
         for count, reason in enumerate(self.reasons, 1):
             place = reason.source.place if reason.source else None
             elsewhere = f" ({place})" if place and (not shown or place != shown.place) else ""

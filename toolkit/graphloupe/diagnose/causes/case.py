@@ -69,7 +69,8 @@ class Trouble:
     `kind` is "not-positive-definite", "singular", "rank-deficient", "repeated-eigenvalues",
     "repeated-singular-values", "no-alignment", "one-sample", "solver-breakdown",
     "uninitialised", "poisoned-statistics", "zero-weights", "repeated-factor", "zero-magnitude",
-    "negative-determinant", "out-of-range", "emptied-row", "masked-class" or "probed".
+    "negative-determinant", "out-of-range", "emptied-row", "masked-class",
+    "masked-label" or "probed".
     """
 
     kind: str
@@ -135,14 +136,15 @@ class Case:
             if self.evidence.route is None:
                 raise
             last = self.clues[-1]
-            where = f" in {path}" if (path := places.module_path(self.recording, last.node)) else ""
+            path = places.module_path(self.recording, last.node)
             if not any(note.startswith(_ENDS) for note in self.notes):
                 name, note = self.call(last), error.fact
                 if isinstance(error, OutOfReachError):
                     id, at = self.enclosing(last).element
                     onward = f"gl.trace_element({self.recording.name}, {id}, {at})"
                     note += f" {onward} goes on from there."
-                self.notes.append(f"{_ENDS} {name}{where * (path not in name)}: {note}")
+                where = "" if path in name else f" in {path}"
+                self.notes.append(f"{_ENDS} {name}{where}: {note}")
 
     def __contains__(self, element: Element) -> bool:
         return element in self._by_element

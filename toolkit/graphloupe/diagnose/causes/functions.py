@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,13 +31,9 @@ def _argument(case: Case, op: Node, name: str) -> Any:
 def check_alignment(case: Case, clue: Clue) -> bool:
     """Blame a CTC loss whose sample has fewer frames than its labels need."""
     op = case.evidence.whole(clue.node)
-    if not naming.op_name(op).endswith("ctc_loss") or len(op.shape) != 1:
+    if not _is_ctc_loss(op) or (samples := _samples(case, clue)) is None:
         return False
-    given = [_argument(case, op, name) for name in ("targets", "input_lengths", "target_lengths")]
-    if any(each is None for each in given):
-        return False
-    targets, frames, lengths = map(np.asarray, given)
-    texts = _texts(targets, lengths)
+    texts, frames = samples
     repeats = [int((text[1:] == text[:-1]).sum()) for text in texts]
     short = [at for at, text in enumerate(texts) if frames[at] < len(text) + repeats[at]]
     clue = case.enclosing(clue)
@@ -57,6 +54,39 @@ def check_alignment(case: Case, clue: Clue) -> bool:
     case.because.append(f"no alignment exists: it has {has_frames}, and its labels need {needed}")
     case.say(clue, "The input is too short for its target.", text)
     return True
+
+
+def check_masked_label(case: Case, path: Sequence[Clue]) -> None:
+    """Blame a CTC loss whose sample needs a label that is −Inf in every one of its frames."""
+    loss = next((clue for clue in path if _is_ctc_loss(case.evidence.whole(clue.node))), None)
+    if loss is None or (samples := _samples(case, loss)) is None:
+        return
+    loss, (texts, frames) = case.enclosing(loss), samples
+    sample, scores = loss.element.at[0], case.evidence.tensor(loss.node.args[0])
+    for label in np.unique(texts[sample]).tolist():
+        places = np.ravel_multi_index((np.arange(frames[sample]), sample, label), scores.shape)
+        if np.isneginf(scores.take(places)).all():
+            case.trouble = Trouble("masked-label", loss.node, facts={"label": label})
+            case.blame(loss, Cause.DOMAIN, f"label {label} is masked")
+            case.what = f"the CTC loss of sample {sample} is Inf"
+            case.because.insert(0, f"its label {label} is masked in every frame")
+            text = f"Sample {sample} needs label {label}, whose log-probability is always −Inf."
+            case.say(loss, "No alignment exists.", text)
+            return
+
+
+def _is_ctc_loss(op: Node) -> bool:
+    return naming.op_name(op).endswith("ctc_loss") and len(op.shape) == 1
+
+
+def _samples(case: Case, loss: Clue) -> tuple[list[Array], Array] | None:
+    """The labels of each sample of a CTC loss, and its number of frames; None if not known."""
+    op = case.evidence.whole(loss.node)
+    given = [_argument(case, op, name) for name in ("targets", "input_lengths", "target_lengths")]
+    if any(each is None for each in given):
+        return None
+    targets, frames, lengths = map(np.asarray, given)
+    return _texts(targets, lengths), frames
 
 
 def _texts(targets: Array, lengths: Array) -> list[Array]:
@@ -119,7 +149,8 @@ def note_solver(case: Case) -> None:
     case.trouble = Trouble("solver-breakdown", case.evidence.whole(node), facts={"solver": solver})
     where = f"the transposed solve that gives the gradient of {solver}" if backward else solver
     case.what = f"{where} broke down"
-    text = "The forward solve is finite. " * (backward and case.evidence.forward_is_finite(node))
+    is_sound = backward and case.evidence.forward_is_finite(node)
+    text = "The forward solve is finite. " if is_sound else ""
     if Cause.UNDERFLOW in case.causes:
         case.because = [f"its inner products underflowed {node.dtype}, and it divided by 0"]
         text += "Its right-hand side is so small that the squares of the residual vanish."

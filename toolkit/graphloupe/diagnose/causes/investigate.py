@@ -11,6 +11,7 @@ import numpy as np
 from graphloupe.diagnose.causes.case import HIDDEN, Case, Clue, Trouble
 from graphloupe.diagnose.causes.functions import (
     check_alignment,
+    check_masked_label,
     check_one_sample,
     note_solver,
     solver_of,
@@ -24,7 +25,7 @@ from graphloupe.diagnose.causes.probing import probe
 from graphloupe.diagnose.causes.state import check_running_statistics, check_uninitialised
 from graphloupe.diagnose.causes.wrapping import check_wrapping
 from graphloupe.diagnose.causes.zeros import explain_zero, named_operand, report_lost
-from graphloupe.diagnose.search.evidence import Element, Evidence, reads_data
+from graphloupe.diagnose.search.evidence import Element, Evidence, Operand, reads_data
 from graphloupe.diagnose.search.survey import Path, carriers, path_from, turning_point
 from graphloupe.diagnose.wording import naming, places
 from graphloupe.ir.dtypes import compute_dtype
@@ -57,6 +58,7 @@ def investigate(evidence: Evidence, path: Path) -> Case:
         _birth(case, end)
     elif turn is None:
         explain_literal(case, clues)
+        check_masked_label(case, clues)
     else:
         case.origin = clues[turn]
     _note_gaps(case, clues)
@@ -165,7 +167,9 @@ def _bad_input(case: Case, clue: Clue) -> None:
         case.what = f"{subject} was already {value}"
     else:
         case.what = f"{element} was already {value} before the call"
-    case.say(clue, f"{element} came in as {value}.", _extent(case, clue).strip())
+    scheduler = clue.node.attrs.get("scheduler")
+    text = f"A {scheduler} sets it." if scheduler else _extent(case, clue).strip()
+    case.say(clue, f"{element} came in as {value}.", text)
 
 
 def _singularity(case: Case, clue: Clue, hazard: Hazard, rebirths: int) -> None:
@@ -252,11 +256,35 @@ def _plain_value(case: Case, clue: Clue) -> None:
         end = case.add(source, end)
     if check_spectrum(case, end):
         return
-    if end.node.op == "add" and (given := named_operand(case, end)) is not None:
+    if (factor := _negative_factor(case, end)) is not None:
+        end = factor
+    elif end.node.op == "add" and (given := named_operand(case, end)) is not None:
         end = given if evidence.value(given.element) * evidence.value(end.element) > 0 else end
     if end.node.op != "constant" or end.node.shape:
         case.because.append(f"{case.element_name(end)} is {naming.figure(evidence, end.element)}")
         case.state_value(end, innocent=True)
+
+
+def _negative_factor(case: Case, clue: Clue) -> Clue | None:
+    """The stored factor, such as a learnt gain, that alone makes an element negative."""
+    evidence, path = case.evidence, [clue.element]
+    while evidence.opened and evidence.value(path[-1]) < 0 and len(path) <= _SHORT_TRAIL:
+        node = evidence.node(path[-1])
+        if not node.args:
+            return case.extend(path[1:], clue) if node.is_state else None
+        terms = evidence.terms(path[-1])
+        if terms.how != "copy" and node.op not in ("add", "multiply", "divide", "astype"):
+            return None
+        signed = [each for each in terms.operands if _may_be_negative(evidence, each)]
+        if len(signed) != 1:
+            return None
+        path.append(signed[0].element())
+    return None
+
+
+def _may_be_negative(evidence: Evidence, operand: Operand) -> bool:
+    """Whether any element of an operand's tensor is below 0."""
+    return bool(len(operand.values)) and (evidence.tensor(operand.node.id).stats().min or 0) < 0
 
 
 def _singular_gradient(case: Case, clue: Clue) -> None:
@@ -268,7 +296,8 @@ def _singular_gradient(case: Case, clue: Clue) -> None:
     if naming.is_by_hand(case.recording, node):
         if evidence.forward_is_finite(forward):
             case.blame(clue, Cause.SINGULAR_GRADIENT)
-            case.what += " in a backward pass that was written by hand" * (case.origin is clue)
+            if case.origin is clue:
+                case.what += " in a backward pass that was written by hand"
         return
     aligned, at = forward.shape == node.shape, Element(forward.id, clue.element.at)
     shown = aligned and forward.op != "foreign"

@@ -25,6 +25,7 @@ _PARAMETERS = re.compile(r"\b(weight|bias)(_[gv])?\b")
 _MASKS = re.compile(r"(mask|keep|valid|causal|tril|adj)\w*$")
 _KEEPS_ZERO = ("multiply", "divide", "negative", "square", "absolute", "sqrt", "astype")
 _PASSES = Trait.VIEW | Trait.CAST | Trait.IDENTITY
+_ONE_BY_ONE = ("apply", "copy", "pick")
 _COMBINES = ("multiply", "negative", "absolute", "concatenate", "max", "min")
 
 
@@ -92,7 +93,7 @@ def _back_to_name(evidence: Evidence, element: Element) -> list[Element]:
 
 def _is_weight(evidence: Evidence, leaf: Node) -> bool:
     """Whether a leaf holds only 0s and 1s, and multiplies another tensor, or is logged."""
-    if not leaf.shape or leaf.op == "foreign" or _is_parameter(evidence, leaf):
+    if not leaf.shape or leaf.op == "foreign" or is_parameter(evidence, leaf):
         return False
     if not _is_binary(evidence, leaf):
         return False
@@ -110,13 +111,18 @@ def _is_weight(evidence: Evidence, leaf: Node) -> bool:
     return False
 
 
-def _is_parameter(evidence: Evidence, leaf: Node) -> bool:
+def is_parameter(evidence: Evidence, leaf: Node) -> bool:
     """Whether a leaf is a model's weight. One that starts at 0 is no mask."""
     if leaf.op == "shared":
         in_a_model = evidence.opened is not None and "." in leaf.label
         weighs = in_a_model or _PARAMETERS.search(leaf.label) is not None
-        return leaf.id in evidence.graph.updates or (weighs and not _MASKS.search(leaf.label))
+        return is_learnt(evidence, leaf) or (weighs and not _MASKS.search(leaf.label))
     return leaf.is_state or (leaf.op == "input" and "param" in leaf.label)
+
+
+def is_learnt(evidence: Evidence, leaf: Node) -> bool:
+    """Whether the call updates a stored tensor, or leaves it a gradient."""
+    return leaf.id in evidence.graph.updates or f"{leaf.label}.grad" in evidence.native.titles
 
 
 def _is_binary(evidence: Evidence, node: Node) -> bool:
@@ -208,7 +214,7 @@ def check_all_masked(case: Case, clue: Clue, *, is_root: bool = True) -> bool:
     else:
         boolean, end = maskings[0].boolean, ends[0]
         held = bool(evidence.value(end)) if boolean else naming.figure(evidence, end)
-        state = f"{parts[0]} is {'all ' * (len(ends) > 1)}{held}"
+        state = f"{parts[0]} is all {held}" if len(ends) > 1 else f"{parts[0]} is {held}"
     case.blame(clue, Cause.ALL_MASKED, f"all {count:,} masked")
     if is_root:
         case.because.append(f"everything was masked out ({state})")
@@ -239,7 +245,7 @@ def check_ignored(case: Case, path: Sequence[Clue]) -> None:
                 return
             # A zero can only have been meant for this element if nothing has mixed it with others.
             below = path[path.index(clue) + 1 :]
-            alone = all(evidence.terms(each.element).how in ("apply", "copy") for each in below)
+            alone = all(evidence.terms(each.element).how in _ONE_BY_ONE for each in below)
             if (
                 clue.node.phase != "backward"
                 and clue.node.op != "divide"

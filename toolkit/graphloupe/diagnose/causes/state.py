@@ -59,7 +59,9 @@ def _garbage(case: Case, node: Node) -> str | None:
     else:
         tiny = counts[: int(np.log2(normal) * 0.8) - LOWEST_EXPONENT].sum()
         huge = exponents[-1] > 40 and len(exponents) > 2
-        stray = (tiny and huge) or (not stats.finite and 4 * tiny > counts.sum())
+        # A few stray bits may miss the dtype's very ends, but no weight spans so many powers of 2.
+        is_wide = node.is_state and exponents[0] < -60 and exponents[-1] > 60
+        stray = ((tiny or is_wide) and huge) or (not stats.finite and 4 * tiny > counts.sum())
     if not stray:
         return None
     nans = f", with {stats.nan:,} NaN" if stats.nan else ""

@@ -208,9 +208,9 @@ def _variable_behind(case: Case, clue: Clue) -> Clue | None:
         node = evidence.node(path[-1])
         if not node.args or (naming.quote(case.recording, node) or "").isidentifier():
             return case.extend(path[1:], clue) if path[1:] else None
-        if evidence.terms(path[-1]).how not in ("apply", "copy"):
+        if (terms := evidence.terms(path[-1])).how not in ("apply", "copy"):
             return None
-        operands = evidence.operands(path[-1])
+        operands = [each.element() for each in terms.operands if len(each.values)]
         tensors = [
             x for x in operands if evidence.node(through_copies(evidence, x)).op != "constant"
         ]
@@ -254,6 +254,8 @@ def _zero_operands(evidence: Evidence, element: Element) -> list[Element]:
     node, terms = evidence.node(element), evidence.terms(element)
     if terms.how == "opaque":
         return _zeros_behind_shut(evidence, element)
+    if naming.op_name(whole := evidence.whole(node)) == "sign" and whole.shape == node.shape:
+        return [Element(whole.args[0], element.at)]  # Its own comparisons mean nothing to a user.
     if terms.how == "dot":
         left, right = terms.operands
         if not len(left.values) or (left.values * right.values).any():

@@ -23,8 +23,9 @@ def other_advice(case: Case) -> list[Fix]:
             f"Leave out the cast to {origin.node.dtype} in {case.call(origin)}: compute on in "
             "float32, and cast only a result that is small enough."
         )
-        written = case.call(origin) == naming.quote(case.recording, origin.node)
-        return [Fix(text, False, source=origin.node.source, outcome=_MANY_EDITS)] * written
+        if case.call(origin) != naming.quote(case.recording, origin.node):
+            return []  # The user wrote no such cast.
+        return [Fix(text, False, source=origin.node.source, outcome=_MANY_EDITS)]
     start = _initialisation(case)
     return [Fix(start, False, outcome=_BEFORE_THE_CALL)] if start else []
 
@@ -60,9 +61,13 @@ def _initialisation(case: Case) -> str | None:
     if case.mask and Cause.BAD_INPUT in case.causes and case.origin.node.is_state:
         return f"Fill the unused part of {case.call(case.origin)} with zeros when you make it."
     if case.origin.node.given and case.call(case.origin).startswith("the lr "):
+        scheduler, line = case.origin.node.attrs.get("scheduler"), case.origin.node.source
+        setter = f"the schedule of the {scheduler}" if scheduler else "what sets the rate"
+        if line is not None:
+            setter += f" at {line.place}"
         return (
-            "Mend what sets the rate. A schedule gives NaN or Inf if one of its phases has 0 "
-            "steps: floor each length, as in step / max(warmup_steps, 1)."
+            f"Mend {setter}. A schedule gives NaN or Inf if it divides by a step or a length of "
+            "0: floor each at 1, as in max(step, 1) ** -0.5 or step / max(warmup_steps, 1)."
         )
     stored = next((clue for clue in case.clues if clue.node.is_state), None)
     if stored and case.causes == [Cause.DOMAIN] and case.call(stored) in "".join(case.because):
@@ -75,6 +80,11 @@ def _initialisation(case: Case) -> str | None:
             f"Keep {case.call(case.trouble.node)} within range: enlarge the table or the number of "
             "classes, or mend the data. If that index marks padding, replace it by 0 and mask "
             "the result."
+        )
+    if case.trouble and kind == "masked-label":
+        return (
+            f"Do not mask label {case.trouble.facts['label']} for a sample whose target holds it, "
+            "or drop such samples. A finite fill would only make their loss enormous."
         )
     if kind == "negative-determinant":
         return (

@@ -27,7 +27,12 @@ from graphloupe.diagnose.fixes.literals import finite_fill, floored_mask, repres
 from graphloupe.diagnose.fixes.matrices import jitter, unit_right_hand_side
 from graphloupe.diagnose.fixes.retrial import NativeTrials
 from graphloupe.diagnose.fixes.rules import leave_out_rule, stable_form
-from graphloupe.diagnose.fixes.samples import empty_mean, one_sample, skipped_batch
+from graphloupe.diagnose.fixes.samples import (
+    constant_correlation,
+    empty_mean,
+    one_sample,
+    skipped_batch,
+)
 from graphloupe.diagnose.fixes.stable import stable_text
 from graphloupe.diagnose.fixes.switches import (
     fused_attention,
@@ -46,7 +51,14 @@ _MOST_TRIALS = 8
 _MOST_LARGE_TRIALS = 3
 _MOST_JOINT_TRIALS = 6
 _MOST_FAULTS = 3
-_TAILORED = (library_switch, one_sample, jitter, unit_right_hand_side, removable_zero)
+_TAILORED = (
+    library_switch,
+    one_sample,
+    constant_correlation,
+    jitter,
+    unit_right_hand_side,
+    removable_zero,
+)
 """Each is made for one fault, and if it works, no general edit is worth a place beside it."""
 
 
@@ -111,7 +123,11 @@ class _Search:
         elif self._failed and not (self._partial or self._advice or self._harmful):
             tried = counted(len(self._tried), "edit")
             case.notes.append(f"No fix is offered: {tried} tried, and none worked.")
-        return [*self._advice, *self._partial][:_MOST_FIXES]
+        # Of edits that fell short in the same way, the smallest says it all.
+        partial: dict[str, Fix] = {}
+        for fix in self._partial:
+            partial.setdefault(fix.outcome, fix)
+        return [*self._advice, *partial.values()][:_MOST_FIXES]
 
     def _may_go_on(self) -> bool:
         if self._trials.large:
@@ -205,13 +221,16 @@ def _joined(parts: Sequence[Proposal]) -> Proposal:
     texts = list(dict.fromkeys(part.full_text or part.text for part in parts))
     if len(texts) == 1:
         return parts[0]
+    farther = (part.farther if part.cancels_out else part.changes for part in parts)
     steps = " ".join(f"({count}) {text}" for count, text in enumerate(texts, 1))
     return Proposal(
         f"Make {'both' if len(texts) == 2 else 'all these'} changes. {steps}",
         parts[0].source,
         _merged([part.edit for part in parts if part.edit is not None]),
         any(part.changes_maths for part in parts),
+        cancels_out=any(part.cancels_out and part.farther for part in parts),
         changes=tuple(dict.fromkeys(change for part in parts for change in part.changes)),
+        farther=tuple(dict.fromkeys(chain.from_iterable(farther))),
         warning=" ".join(part.warning for part in parts if part.warning),
     )
 
@@ -239,7 +258,7 @@ def _families(case: Case) -> Sequence[Family]:
     """What is made for this very fault comes first; then edits that keep the maths; then others."""
     if case.step is not None:
         return [leave_out_rule]
-    if case.trouble is not None and case.trouble.kind == "uninitialised":
+    if case.trouble is not None and case.trouble.kind in ("uninitialised", "masked-label"):
         return []
     masked_gradient = Cause.MASKED_GRADIENT in case.causes
     # A zero factor beside a value that precision spoilt is a coincidence, not a mask.

@@ -10,28 +10,28 @@ from dataclasses import replace
 import numpy as np
 
 from graphloupe.diagnose.causes.case import Case
-from graphloupe.diagnose.causes.masks import is_count
+from graphloupe.diagnose.causes.masks import is_count, is_parameter
 from graphloupe.diagnose.fixes.editing import (
     Proposal,
     around_operand,
     around_part,
+    at_its_source,
     is_native,
-    reassigning,
     retyping,
     retyping_all,
-    users,
     written_nodes,
 )
 from graphloupe.diagnose.fixes.literals import small_literal
+from graphloupe.diagnose.fixes.positive import made_positive
 from graphloupe.diagnose.fixes.rewording import in_library, part_for, typed_operand
-from graphloupe.diagnose.fixes.syntax import Site, is_literal, is_variable, site_of
+from graphloupe.diagnose.fixes.syntax import is_literal, is_variable, site_of
 from graphloupe.diagnose.search.evidence import Element, reads_data
-from graphloupe.diagnose.wording import naming, places
+from graphloupe.diagnose.wording import naming
 from graphloupe.diagnose.wording.printing import atom, code, typed
 from graphloupe.ir.dtypes import cast
 from graphloupe.ir.op import OPS
 from graphloupe.record.diagnosis import Cause
-from graphloupe.record.edits import Expression, Named, Setting, X, apply
+from graphloupe.record.edits import Expression, Named, X, apply
 from graphloupe.record.graph import Node, topological
 from graphloupe.record.notation import DType, epsilon, float_limits, is_float
 from graphloupe.record.source import Source
@@ -66,6 +66,8 @@ def off_the_edge(case: Case) -> Iterator[Proposal]:
         # Sizes and literals alone put it there, and no epsilon added to a tensor makes that right.
         yield from _floored_number(case, node, position) if divides else ()
         return
+    if (node.op, position) == ("divide", 1) and _is_unscorable(case, operand):
+        yield _left_out(case, node)
     domain = getattr(OPS[node.op], "domain", None)
     low, high = domain or (0, math.inf)
     outside = hazard.cause == Cause.DOMAIN
@@ -86,8 +88,8 @@ def off_the_edge(case: Case) -> Iterator[Proposal]:
         yield propose(_clipped(low + margin, high - margin, node.dtype))
         return
     tiny = small_literal(node.dtype) if low == 0 else margin
-    if suspect and low <= 0:
-        yield from _made_positive(case, node, position)
+    if suspect and low <= 0 and is_native(case):
+        yield from made_positive(case, node, position)
     stats = case.evidence.stats(case.origin.node)
     if suspect and _MANY <= stats.size == stats.nan:
         return  # A bound would leave nothing of the values.
@@ -115,6 +117,24 @@ def off_the_edge(case: Case) -> Iterator[Proposal]:
         yield from shifts
         for root in (operand, node):
             yield from _under_the_root(case, root, size)
+
+
+def _is_unscorable(case: Case, divisor: Node) -> bool:
+    """Whether a few zeros of the data make the loss infinite, so that an epsilon makes it huge."""
+    evidence, onward = case.evidence, case.origin.ancestry()
+    if not is_native(case) or case.symptom.node.shape or case.causes != [Cause.DIVISION_BY_ZERO]:
+        return False
+    stays_infinite = all(math.isinf(evidence.value(clue.element)) for clue in onward)
+    stats = evidence.stats(case.origin.node)
+    return stays_infinite and stats.nan + stats.inf < stats.size and _is_given_data(case, divisor)
+
+
+def _left_out(case: Case, quotient: Node) -> Proposal:
+    """Make a quotient 0 where its divisor is, and its gradient too."""
+    infinity = Named(math.inf, "torch.inf" if case.dialect == "torch" else "jnp.inf")
+    divisor = apply("where", Named(None, "{x} != 0"), X, infinity)
+    purpose = ", so that the zeros, which it cannot score, count as 0"
+    return around_operand(case, quotient, 1, divisor, purpose, changes_maths=True)
 
 
 def _with_farther(case: Case, near: Proposal, far: Proposal) -> Proposal:
@@ -167,10 +187,10 @@ def _floored_number(case: Case, node: Node, position: int) -> Iterator[Proposal]
 
 
 def _is_given_data(case: Case, node: Node) -> bool:
-    """Whether a value is made from the call's arguments alone, so that no training can move it."""
+    """Whether a value is made with no weight, so that no training can move it."""
     graph = case.recording.written
     behind = (graph[id] for id in topological([node.id], lambda id: graph[id].args))
-    return not any(each.is_state or "param" in each.label for each in behind if each.given)
+    return not any(is_parameter(case.evidence, each) for each in behind if each.given)
 
 
 def _margin(dtype: DType) -> float:
@@ -208,60 +228,6 @@ def _under_the_root(case: Case, node: Node, size: float) -> Iterator[Proposal]:
         return
     root = code(apply("sqrt", apply("add", X, size)), case.dialect, inner)
     yield retyping(case, site, root, changes_maths=True)
-
-
-def _made_positive(case: Case, node: Node, position: int) -> Iterator[Proposal]:
-    """Pass a learnt value that must be positive through softplus, where it is made."""
-    graph = case.recording.written
-    made = graph[node.args[position]]
-    if made.op == "add" and in_library(node) and made.source == node.source:
-        node, position, made = made, 0, graph[made.args[0]]  # The library has added its epsilon.
-    while has(made.op, Trait.CAST | Trait.LAYOUT | Trait.IDENTITY) or made.op == "slice":
-        made = graph[made.args[0]]
-    by_layer = made.op == "add" and any(graph[id].op == "matmul" for id in made.args)
-    if not is_native(case) or not (by_layer or made.is_state or made.op == "matmul"):
-        return
-    positive, purpose = apply("softplus", X), ": nothing else keeps it positive"
-    if made.is_state and case.dialect == "torch":
-        yield from _parametrized(case, made, purpose)
-    if (found := typed_operand(case.recording, node, position)) is None:
-        return
-    site, part = found
-    if isinstance(part.code, ast.Name) and part.assignments(part.text):
-        yield from _at_its_source(case, part, positive, purpose)
-    elif len(readings := part.readings()) > 1:
-        # A reader that still saw the raw value would be paid for driving it below 0.
-        new = code(positive, case.dialect, part.text)
-        wording = f"write {new} in place of each {part.text}{purpose}"
-        yield retyping_all(case, [(each, new) for each in readings], wording)
-    else:
-        yield replace(around_part(case, site, part, positive, purpose), changes_maths=True)
-
-
-def _parametrized(case: Case, weight: Node, purpose: str) -> Iterator[Proposal]:
-    """Make every reader of a module's parameter see it through softplus."""
-    trace, (path, _, name) = case.evidence.native, weight.label.rpartition(".")
-    is_learnt = weight.id in trace.graph.updates or f"{weight.label}.grad" in trace.titles
-    if is_learnt and any(node.attrs.get("module") == path for node in trace.graph):
-        module = places.in_model(case.recording, path) or places.model_name(case.recording)
-        text = (
-            "Call torch.nn.utils.parametrize.register_parametrization("
-            f'{module}, "{name}", torch.nn.Softplus()){purpose}.'
-        )
-        setting = Setting("parametrization", weight.label, "softplus")
-        yield Proposal(text, users(case.origin.node.source), changes_maths=True, changes=(setting,))
-
-
-def _at_its_source(
-    case: Case, name: Site, new: Expression, purpose: str = ""
-) -> Iterator[Proposal]:
-    """Change a variable where it is assigned, so that every reader sees the change."""
-    if (value := name.definition()) is not None:
-        text = code(new, case.dialect, value.text)
-        yield retyping(case, value, text, purpose, changes_maths=True)
-    elif earlier := [s for s in name.assignments(name.text) if s.lineno < name.code.lineno]:
-        added = reassigning(case, name.at(earlier[-1]), name.text, new, purpose)
-        yield from [replace(added, changes_maths=True)] if added else []
 
 
 def inside_the_support(case: Case) -> Iterator[Proposal]:
@@ -379,4 +345,4 @@ def capped_exponent(case: Case) -> Iterator[Proposal]:
     if found and is_native(case):  # A log-variance has other readers, which must see the cap too.
         names = [each for each in ast.walk(found[1].code) if isinstance(each, ast.Name)]
         if len(names) == 1:
-            yield from _at_its_source(case, found[1].at(names[0]), apply("minimum", X, _USUAL_CAP))
+            yield from at_its_source(case, found[1].at(names[0]), apply("minimum", X, _USUAL_CAP))

@@ -40,7 +40,7 @@ class Proposal:
     moves_data: bool = False
     """It moves the call's own data off a pole, where a loss may have no floor."""
     farther: tuple[Change, ...] = ()
-    """The changes that move that data farther, which show where the loss is heading."""
+    """The changes that move that data, or a shift, farther: they show what the loss depends on."""
     warning: str = ""
     """What to add if it works."""
     full_text: str = ""
@@ -220,6 +220,16 @@ def reassigning(
     if is_installed(statement.source.file):
         wording = rewritten(case, statement, f"after {statement.text}, {added}")
     return _changing(statement.at(value), new, wording, statement.line)
+
+
+def at_its_source(case: Case, name: Site, new: Expression, purpose: str = "") -> Iterator[Proposal]:
+    """Change a variable where it is assigned, so that every reader sees the change."""
+    if (value := name.definition()) is not None:
+        text = code(new, case.dialect, value.text)
+        yield retyping(case, value, text, purpose, changes_maths=True)
+    elif earlier := [s for s in name.assignments(name.text) if s.lineno < name.code.lineno]:
+        added = reassigning(case, name.at(earlier[-1]), name.text, new, purpose)
+        yield from [replace(added, changes_maths=True)] if added else []
 
 
 def _readings(graph: Graph, node: Node, position: int) -> list[tuple[Node, int]]:

@@ -21,7 +21,7 @@ from graphloupe.diagnose.fixes.syntax import site_of
 from graphloupe.diagnose.wording import naming
 from graphloupe.diagnose.wording.printing import code
 from graphloupe.record.diagnosis import Cause
-from graphloupe.record.edits import Edit, ValueOf, X, apply
+from graphloupe.record.edits import Edit, Expression, ValueOf, X, apply
 from graphloupe.record.graph import Graph, Node
 from graphloupe.record.traits import Trait, has
 
@@ -52,8 +52,14 @@ def shifted_exponent(case: Case) -> Iterator[Proposal]:
     if case.dialect in ("torch", "jax"):  # An imported gradient was made without the shift.
         peak = apply("stop_gradient", peak)
     shifted = apply("subtract", X, peak)
-    purpose = ": the shift cancels out"
+    farther = apply("subtract", shifted, 1)
+    for near, far in zip(_shifts(case, node, shifted), _shifts(case, node, farther), strict=True):
+        yield replace(near, cancels_out=True, farther=far.changes)
 
+
+def _shifts(case: Case, node: Node, shifted: Expression) -> Iterator[Proposal]:
+    """Shift the exponents where they are assigned, and else where they are raised."""
+    written, purpose = case.recording.written, ": the shift cancels out"
     # In `s − log(Σ exp(s))` it cancels only if every reader of s sees it.
     scores = written[node.args[0]]
     source = scores.source if scores.args and len(written.users[scores.id]) > 1 else None
@@ -63,8 +69,8 @@ def shifted_exponent(case: Case) -> Iterator[Proposal]:
         text = f"After {place}, add {name} = {code(shifted, case.dialect, name)}{purpose}."
         site, edit = site_of(source), Edit(dict.fromkeys(made, shifted))
         added = site and reassigning(case, site.at(site.statement), name, shifted, purpose)
-        yield replace(added or Proposal(text, source), edit=edit, cancels_out=True)
-    yield replace(around_operand(case, node, 0, shifted, purpose), cancels_out=True)
+        yield replace(added or Proposal(text, source), edit=edit)
+    yield around_operand(case, node, 0, shifted, purpose)
 
 
 def _summed_axes(graph: Graph, node: Node) -> tuple[int, ...] | None:
@@ -83,10 +89,13 @@ def _normalises(graph: Graph, total: Node) -> bool:
     """Whether a sum soon becomes a divisor or is logged, as it must for a shift to cancel."""
     level = [total]
     for _ in range(4):
+        read = {each.id for each in level}
         level = [graph[id] for each in level for id in graph.users[each.id]]
         level = [each for each in level if each.phase == total.phase]
-        if any(each.op in ("divide", "reciprocal", "log", "power") for each in level):
-            return True
+        for each in level:
+            is_divisor = each.op == "divide" and each.args[1] in read
+            if is_divisor or each.op in ("reciprocal", "log", "power"):
+                return True
     return False
 
 

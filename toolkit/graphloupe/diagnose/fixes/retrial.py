@@ -73,7 +73,7 @@ class NativeTrials:
         if harm := self._reward(proposal, trial.readings):
             return Verdict.harmful(proposal, harm)
         remarks = [trial.remark, proposal.warning]
-        rough = False
+        rough = judged = False
         if (truth := self._truth(proposal) or self._unchanged(proposal)) is not None:
             effect = effects.effect_of(trial.readings, truth)
             if effect.turned and self._has_true_gradient():
@@ -84,6 +84,9 @@ class NativeTrials:
                 return None
             rough = rough and max(effect.gaps.values()) >= effects.NEAR_ZERO
             remarks.append(str(effect))
+            judged = effect.whole
+        if proposal.cancels_out and not judged and not self._cancels(proposal, trial.readings):
+            return None
         largest = effects.largest_gradient(trial.readings)
         if weak := proposal.changes_maths and largest >= _HUGE:
             remarks.append(f"But it leaves a gradient of {number(largest)}.")
@@ -104,6 +107,11 @@ class NativeTrials:
             farther = self._run(proposal.farther)
             falls = bool(farther and effects.reward(fixed, farther.readings))
         return _DATA_REWARDED if falls else None
+
+    def _cancels(self, proposal: Proposal, fixed: Readings) -> bool:
+        """Whether a larger shift gives the same results, for when float64 overflows as well."""
+        farther = self._run(proposal.farther)
+        return farther is not None and self._agrees(effects.effect_of(fixed, farther.readings))
 
     def _has_true_gradient(self) -> bool:
         """Whether float64 can judge a direction.
@@ -149,9 +157,13 @@ class NativeTrials:
         """Whether an edit that should keep the maths agrees with float64, up to rounding."""
         if proposal.changes_maths or not any(isinstance(c, Retyped) for c in proposal.changes):
             return True
+        return self._agrees(effect, gradients=proposal.cancels_out or proposal.only_bad_elements)
+
+    def _agrees(self, effect: effects.Effect, *, gradients: bool = True) -> bool:
+        """Whether two runs differ by no more than rounding."""
         half = any(is_half(node.dtype) for node in self._trace.graph)
         errors = [effect.outputs if effect.loss is None else effect.loss]
-        if proposal.cancels_out or proposal.only_bad_elements:
+        if gradients:
             errors.append(effect.gradients)
         return all(each is None or each <= (0.1 if half else 0.01) for each in errors)
 

@@ -1,4 +1,4 @@
-"""Fixes for a statistic of too few samples: the spread of one, and the mean of none."""
+"""Fixes for a statistic of too little: the spread of one sample or a constant, the mean of none."""
 
 from __future__ import annotations
 
@@ -65,6 +65,20 @@ def one_sample(case: Case) -> Iterator[Proposal]:
     name = given or ("ddof" if case.dialect == "jax" else "correction")
     setting = "False" if name == "unbiased" else "0"
     yield passing(case, site, name, setting, ", so that one sample has a spread of 0")
+
+
+def constant_correlation(case: Case) -> Iterator[Proposal]:
+    """Write `corrcoef` out, so that an epsilon can go under the root of the variances."""
+    site = site_of(case.origin.node.source) if is_native(case) else None
+    if site is None or site.callee != "corrcoef" or case.trouble is not None:
+        return
+    if Cause.DIVISION_BY_ZERO in case.origin.causes:
+        module = "torch" if case.dialect == "torch" else "jnp"
+        before, _, after = site.text.partition("corrcoef(")
+        variances = f"{module}.outer({module}.diag(_cov), {module}.diag(_cov))"
+        new = f"((_cov := {before}cov({after}) / {module}.sqrt({variances} + 1e-12))"
+        purpose = ", so that what does not vary has a correlation of 0"
+        yield retyping(case, site, new, purpose, changes_maths=True)
 
 
 def _normalised(spread: Site, data: str) -> Site | None:

@@ -162,6 +162,8 @@ def call(recording: Recording, node: Node) -> str:
             return call(recording, scaled)  # To a reader, a scaled m is still m.
     if node.op == "constant":
         return "a constant"
+    if node.given:
+        return "the tensor from outside the call"
     if (module := places.stock_module(recording, node)) and _leaves_its_module(recording, node):
         return f"the output of {module}"
     if has(node.op, Trait.LAYOUT | Trait.IDENTITY):

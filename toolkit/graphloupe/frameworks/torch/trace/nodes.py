@@ -20,6 +20,8 @@ from graphloupe.frameworks.torch.trace.recipes import (
     is_non_finite_number,
 )
 from graphloupe.frameworks.torch.trace.results import Results
+from graphloupe.frameworks.torch.trace.settings import schedule_source, scheduler_of
+from graphloupe.frameworks.torch.trace.sites import Site
 from graphloupe.frameworks.torch.trace.tape import Event
 from graphloupe.frameworks.torch.trace.tracer import ALLOCATORS
 from graphloupe.frameworks.torch.trace.values import dense
@@ -117,26 +119,27 @@ class Nodes:
         if not isinstance(made.recipe, OpCall) or made.stats.finite:
             return []
         numbers = filter(is_non_finite_number, flat(made.recipe.event.arguments))
-        return [self._number(number, user, made.recipe.event.site.optimizer) for number in numbers]
+        return [self._number(number, user, made.recipe.event.site) for number in numbers]
 
-    def _number(self, number: float, user: Node, optimizer: Any) -> int:
-        source = self._results.source_of_number(number, user.id)
-        if source is None and optimizer is not None:
-            source = _bad_setting(optimizer, number)
-        if isinstance(source, int):
-            return source
-        if source in self._number_arguments:
-            return self._number_arguments[source]
+    def _number(self, number: float, user: Node, site: Site) -> int:
+        name = self._results.source_of_number(number, user.id)
+        if isinstance(name, int):
+            return name
+        setting = None if name else _setting_behind(site, number)
+        if setting is not None:
+            name, number = f"the {setting[0]} of {type(site.optimizer).__name__}", setting[1]
+        if name in self._number_arguments:
+            return self._number_arguments[name]
         id = len(self._values) + len(self.numbers)
         self.numbers[id] = np.array(number)
-        if source is None:
+        if name is None:
             attrs = {"value": self.numbers[id], "written": number}
             node = replace(user, id=id, op="constant", attrs=attrs, dtype=FLOAT64, shape=())
         else:
-            node, self._number_arguments[source] = (
-                Node(id, "input", (), {}, FLOAT64, (), source),
-                id,
-            )
+            node, self._number_arguments[name] = Node(id, "input", (), {}, FLOAT64, (), name), id
+            if setting and setting[0] == "lr" and (scheduler := scheduler_of(site.optimizer)):
+                attrs = {"scheduler": type(scheduler).__name__}
+                node = replace(node, attrs=attrs, source=schedule_source(scheduler))
         self._table[id] = node
         return id
 
@@ -164,14 +167,12 @@ class Nodes:
         return name or next(gradients, f"output {path[1:-1]}" if path else "the output")
 
 
-def _bad_setting(optimizer: Any, number: float) -> str | None:
+def _setting_behind(site: Site, number: float) -> tuple[str, float] | None:
     """The setting behind a NaN or Inf that an optimizer computes with. Its code spells no NaN."""
-    settings = (each for group in optimizer.param_groups for each in group.items())
-    bad = next((name for name, value in settings if is_non_finite_number(value)), None)
-    if bad is None and not math.isnan(number):
-        return None
-    # A scheduler may have set the next rate by now.
-    return f"the {bad or 'lr or another setting'} of {type(optimizer).__name__}"
+    if site.optimizer is not None and site.bad_setting is None and math.isnan(number):
+        # A site is read once, so it misses a setting that goes bad at a later step of one call.
+        return "lr or another setting", number
+    return site.bad_setting
 
 
 def is_from_numpy(made: Made) -> bool:

@@ -15,6 +15,7 @@ import torch
 
 from graphloupe.frameworks.common.code_names import NUMPY_NAMES
 from graphloupe.frameworks.torch import compat
+from graphloupe.frameworks.torch.trace.settings import bad_setting
 from graphloupe.ir import provenance
 from graphloupe.ir.user_code import OURS
 from graphloupe.record.graph import Phase
@@ -61,6 +62,8 @@ class Site(NamedTuple):
     """Whether autograd's own formula ran the op, with no line of the user's in between."""
     in_function: bool = False
     """Whether it ran in a pass of an `autograd.Function`."""
+    bad_setting: tuple[str, float] | None = None
+    """The optimizer's setting that was NaN or Inf, which a scheduler may have changed since."""
 
 
 def via_of(function: Any) -> str | None:
@@ -154,7 +157,8 @@ class Sites:
             phase = "update"
         source = None if frame is None else self._source(frame, via)
         in_engine = running and (engine or frame is None)
-        return Site(source, module, phase, optimizer, in_engine, custom_function() is not None)
+        in_function, setting = custom_function() is not None, optimizer and bad_setting(optimizer)
+        return Site(source, module, phase, optimizer, in_engine, in_function, setting)
 
     def _source(self, frame: FrameType, via: str | None) -> Source:
         key = (id(frame.f_code), frame.f_lasti, via)
