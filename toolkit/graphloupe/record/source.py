@@ -39,13 +39,20 @@ class Source:
         return self.text[slice(*self.span)] if self.span else self.text
 
     @property
-    def target(self) -> str | None:
-        """The variable that the line assigns the expression to, if that is all that it does."""
+    def targets(self) -> list[str]:
+        """The variables that the line assigns the expression to, if that is all that it does."""
         if self.span is None or self.text[self.span[1] :].strip()[:1] not in ("", "#"):
-            return None
-        name, equals, rest = self.text[: self.span[0]].partition("=")
-        plain = equals and not rest.strip() and name.strip().isidentifier()
-        return name.strip() if plain else None
+            return []
+        left, equals, rest = self.text[: self.span[0]].partition("=")
+        names = [name.strip() for name in left.split(",")]
+        plain = equals and not rest.strip() and all(name.isidentifier() for name in names)
+        return names if plain else []
+
+    @property
+    def target(self) -> str | None:
+        """The variable that the line assigns the expression to, if there is just one."""
+        names = self.targets
+        return names[0] if len(names) == 1 else None
 
     def quoted(self, indent: str = "  ") -> str:
         """The place and the line, with the expression underlined."""

@@ -197,7 +197,7 @@ class Case:
             self.say(clue, f"{name} is {value}{',' if how else '.'}", how or "")
             return
         formula = naming.formula(evidence, clue.element)
-        if node.op == "foreign":
+        if node.op == "foreign" or has(node.op, Trait.LAYOUT | Trait.VIEW):
             self.say(clue, f"{name} is {value}.")
             return
         clue.note = clue.note or f"{formula} = {value}"

@@ -18,7 +18,12 @@ from graphloupe.diagnose.causes.functions import (
 )
 from graphloupe.diagnose.causes.growth import dominant, explain_size
 from graphloupe.diagnose.causes.literals import explain_literal
-from graphloupe.diagnose.causes.masks import check_all_masked, check_ignored, through_copies
+from graphloupe.diagnose.causes.masks import (
+    check_all_masked,
+    check_ignored,
+    copies_behind,
+    through_copies,
+)
 from graphloupe.diagnose.causes.matrices import check_matrix, check_spectrum
 from graphloupe.diagnose.causes.precision import check_rounding
 from graphloupe.diagnose.causes.probing import probe
@@ -249,16 +254,13 @@ def _through_absorption(case: Case, infinite: Clue, rebirths: int) -> None:
 
 def _plain_value(case: Case, clue: Clue) -> None:
     """Rounding is not to blame for an operand: show where its value comes from."""
-    evidence, end = case.evidence, clue
-    for _ in range(_SHORT_TRAIL):
-        if (source := evidence.copied_from(end.element)) is None:
-            break
-        end = case.add(source, end)
+    evidence = case.evidence
+    end = case.extend(copies_behind(evidence, clue.element)[1 : _SHORT_TRAIL + 1], clue)
     if check_spectrum(case, end):
         return
     if (factor := _negative_factor(case, end)) is not None:
         end = factor
-    elif end.node.op == "add" and (given := named_operand(case, end)) is not None:
+    elif end.node.op in ("add", "multiply") and (given := named_operand(case, end)) is not None:
         end = given if evidence.value(given.element) * evidence.value(end.element) > 0 else end
     if end.node.op != "constant" or end.node.shape:
         case.because.append(f"{case.element_name(end)} is {naming.figure(evidence, end.element)}")

@@ -80,6 +80,14 @@ def through_copies(evidence: Evidence, element: Element) -> Element:
     return element
 
 
+def copies_behind(evidence: Evidence, element: Element) -> list[Element]:
+    """An element and those that it repeats, back to the first that has a name of the user's."""
+    path = [element]
+    while not evidence.node(path[-1]).name and (source := evidence.copied_from(path[-1])):
+        path.append(source)
+    return path
+
+
 def _back_to_name(evidence: Evidence, element: Element) -> list[Element]:
     """A condition, followed back through reshaping to the tensor that the user knows."""
     path = [element]
@@ -345,7 +353,7 @@ def _left_out(evidence: Evidence, zero: Element, forward: Node) -> bool:
 def _skipped_gradient(case: Case, clue: Clue, path: list[Element], forward: Node) -> None:
     end = case.extend(path, clue)
     case.blame(end, Cause.MASKED_GRADIENT, "0: left out")
-    case.mask = Mask(None)
+    case.mask = Mask(None, source=forward.source)
     code = (
         forward.source.expression
         if forward.source and forward.source.span

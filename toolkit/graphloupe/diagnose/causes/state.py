@@ -26,6 +26,8 @@ def check_uninitialised(case: Case) -> None:
         node, name = clue.node, case.call(clue)
         if node.attrs.get("unwritten"):
             state, proof = "was never written", "It holds whatever was in its memory before."
+            if node.source and node.source.target:
+                name = naming.indexed(node.source.target, clue.element.at)
         elif node.given and (found := _garbage(case, node)):
             state, proof = "looks uninitialised", found
         else:

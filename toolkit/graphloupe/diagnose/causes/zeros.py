@@ -12,7 +12,12 @@ import numpy as np
 
 from graphloupe.diagnose.causes.case import Case, Clue, Trouble
 from graphloupe.diagnose.causes.growth import follow_decay, follow_size
-from graphloupe.diagnose.causes.masks import check_all_masked, masking, through_copies
+from graphloupe.diagnose.causes.masks import (
+    check_all_masked,
+    copies_behind,
+    masking,
+    through_copies,
+)
 from graphloupe.diagnose.causes.matrices import check_spectrum
 from graphloupe.diagnose.causes.precision import check_rounding
 from graphloupe.diagnose.search.evidence import Element, Evidence, spread
@@ -120,7 +125,8 @@ def _unindexed(case: Case, clue: Clue) -> bool:
 def _truly_zero(case: Case, clue: Clue) -> None:
     """Name a zero that precision does not explain; for the terms of a sum, name them all."""
     evidence = case.evidence
-    if case.call(clue) == "a constant":  # What was computed from it may have a name.
+    is_inner_step = clue.node.op == "foreign" and not naming.quote(case.recording, clue.node)
+    if is_inner_step or case.call(clue) == "a constant":  # What is made from it may have a name.
         zeros = takewhile(lambda each: evidence.value(each.element) == 0, clue.ancestry())
         named = (each for each in zeros if naming.quote(case.recording, each.node))
         clue = next((each for each in named if evidence.opened), clue)
@@ -128,9 +134,10 @@ def _truly_zero(case: Case, clue: Clue) -> None:
     folds = (at for at, each in enumerate(above) if at and _fold_name(evidence, each))
     at = next(folds, 0)
     ends = _all_terms(evidence, above[at::-1]) if at else []
-    case.state_value(clue, innocent=True)
     alike = len(set(ends)) > 1 and all(each.id == clue.node.id for each in ends)
-    if alike and (constant := _unvarying(case, clue, ends)):
+    if not (constant := alike and _unvarying(case, clue, ends)):
+        case.state_value(clue, innocent=True)
+    if constant:
         fact = f"{constant} does not vary"
         case.say(above[at], f"{fact},", "so its spread is 0.")
     elif zeros_given := (_zero_block(evidence, clue) if at else []) or (ends if alike else []):
@@ -194,9 +201,10 @@ def _is_normalised(case: Case) -> bool:
 def named_operand(case: Case, clue: Clue) -> Clue | None:
     """For a step of a library's with no name, such as `1 − x`, the user's own tensor `x`."""
     evidence, node = case.evidence, clue.node
-    if not has(node.op, Trait.SUM) or node.name or naming.quote(case.recording, node):
+    is_arithmetic = has(node.op, Trait.SUM) or node.op == "multiply"
+    if not is_arithmetic or node.name or naming.quote(case.recording, node):
         return None
-    operands = [through_copies(evidence, each) for each in evidence.operands(clue.element)]
+    operands = [copies_behind(evidence, each)[-1] for each in evidence.operands(clue.element)]
     tensors = [each for each in operands if evidence.node(each).op != "constant"]
     return case.add(tensors[0], clue) if len(tensors) == 1 and evidence.opened else None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from graphloupe.diagnose.causes.case import Case
+from graphloupe.diagnose.causes.masks import through_copies
 from graphloupe.diagnose.fixes.editing import is_native
 from graphloupe.diagnose.wording import naming
 from graphloupe.diagnose.wording.printing import code
@@ -10,6 +11,7 @@ from graphloupe.record.diagnosis import Cause, Fix
 from graphloupe.record.edits import Named, X, apply
 
 _BEFORE_THE_CALL = "That happens before the call, so it was not tried."
+_YOUR_CHOICE = "Only you know what those elements should hold, so it was not tried."
 _MANY_EDITS = "It takes more than one edit, so it was not tried."
 
 
@@ -26,8 +28,27 @@ def other_advice(case: Case) -> list[Fix]:
         if case.call(origin) != naming.quote(case.recording, origin.node):
             return []  # The user wrote no such cast.
         return [Fix(text, False, source=origin.node.source, outcome=_MANY_EDITS)]
+    if case.trouble and case.trouble.kind == "uninitialised" and not case.trouble.node.given:
+        text = "Write every element of the empty tensor, or make it with zeros in place of empty."
+        return [Fix(text, False, source=case.trouble.node.source, outcome=_YOUR_CHOICE)]
     start = _initialisation(case)
     return [Fix(start, False, outcome=_BEFORE_THE_CALL)] if start else []
+
+
+def learnt_logarithm(case: Case) -> list[Fix]:
+    """Advice for a parameter whose own exponential overflows, as a learnt temperature's may."""
+    if case.origin.node.op != "exp" or Cause.OVERFLOW not in case.origin.causes:
+        return []
+    evidence = case.evidence
+    exponent = evidence.node(through_copies(evidence, evidence.operands(case.origin.element)[0]))
+    if not (is_native(case) and exponent.is_state):
+        return []
+    name = case.call(exponent)
+    text = (
+        f"{name} holds a logarithm: start it at the logarithm of the value that you want, and "
+        "clamp it after each update."
+    )
+    return [Fix(text, False, outcome=_BEFORE_THE_CALL)]
 
 
 def kept_logits(case: Case) -> list[Fix]:

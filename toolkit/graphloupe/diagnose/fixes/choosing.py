@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import chain, islice, product
 
 from graphloupe.diagnose.causes.case import Case
-from graphloupe.diagnose.fixes.advice import kept_logits, other_advice
+from graphloupe.diagnose.fixes.advice import kept_logits, learnt_logarithm, other_advice
 from graphloupe.diagnose.fixes.edges import (
     capped_exponent,
     inside_the_support,
@@ -97,10 +97,11 @@ class _Search:
         self._untried: list[Fix] = []
         self._harmful: list[Verdict] = []
         self._refusal = ""
+        self._has_exact_form = False
 
     def fixes(self) -> list[Fix]:
         case = self._case
-        self._advice += skipped_batch(case)
+        self._advice += [*skipped_batch(case), *learnt_logarithm(case)]
         for family in _families(case):
             if self._may_go_on():
                 self._try_family(family)
@@ -149,13 +150,14 @@ class _Search:
                 break
             if proposal.in_a_copy and (self._verified or self._advice):
                 continue
-            if proposal.changes_maths and self._verified and self._advice:
-                continue  # A cap or an epsilon must not stand above an exact form.
+            if proposal.changes_maths and self._verified and (self._advice or self._has_exact_form):
+                continue  # A cap or an epsilon must not stand beside an exact form.
             verdict = self._attempt(proposal)
             if verdict is not None and verdict.weak:
                 weak.append(verdict.fix)
             elif verdict is not None and verdict.fix.verified:
                 self._verified.append(verdict.fix)
+                self._has_exact_form |= family is _stable_forms
                 return
         self._weak += weak[-1:]
 
@@ -271,7 +273,7 @@ def _families(case: Case) -> Sequence[Family]:
         fused_attention,
         floored_mask,
         *([] if spoilt else [guard]),
-        lambda case: chain(stable_form(case), stable_text(case), shifted_exponent(case)),
+        _stable_forms,
         two_pass_variance,
         sum_of_logs,
         lambda case: (each for each in off_the_edge(case) if not each.changes_maths),
@@ -282,6 +284,10 @@ def _families(case: Case) -> Sequence[Family]:
         capped_exponent,
         _bounds,
     ]
+
+
+def _stable_forms(case: Case) -> Iterator[Proposal]:
+    return chain(stable_form(case), stable_text(case), shifted_exponent(case))
 
 
 def _bounds(case: Case) -> Iterator[Proposal]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -31,11 +32,11 @@ def guard(case: Case) -> Iterator[Proposal]:
     """Keep the bad value out before it is computed with, by the mask that was meant to."""
     if case.mask is None or not (found := written_nodes(case, case.mask.node or case.origin.node)):
         return
-    # Indexing leaves no mask to reuse, but bad data shows by itself which elements it is in.
+    # Indexing leaves no mask in the graph, but bad data shows by itself which elements it is in.
     mask = None if case.mask.node is None else _as_written(case, found[0])
     if Cause.BAD_INPUT in case.causes:
         targets, safe_values = _readers_of_bad_data(case, mask), [0.0, 1.0]
-    elif mask is None:
+    elif mask is None and _indexing_mask(case) is None:
         return
     else:
         targets = _failed_operands(case)
@@ -61,6 +62,20 @@ def _triangle(case: Case) -> Expression | None:
     return Named(None, site.replacing(site.operands[0], "_masked_").replace("_masked_", "{x}"))
 
 
+def _indexing_mask(case: Case) -> str | None:
+    """The mask of a selection such as `error[valid]`, as it can be written on the origin's line."""
+    selection = site_of(case.mask.source) if case.mask and is_native(case) else None
+    reader = site_of(case.origin.node.source)
+    if selection is None or reader is None or not isinstance(selection.code, ast.Subscript):
+        return None
+    if not isinstance(selection.code.slice, ast.Name | ast.Compare | ast.UnaryOp | ast.BinOp):
+        return None
+    mask = selection.at(selection.code.slice)
+    if (made := mask.definition()) is not None and made.code.lineno > reader.code.lineno:
+        mask = made
+    return mask.text if reader.can_read(mask.text) else None
+
+
 def _as_written(case: Case, mask: Node) -> Node:
     """A mask without the casts and broadcasts that were put in for the user."""
     written = case.recording.written
@@ -74,8 +89,10 @@ def _as_written(case: Case, mask: Node) -> Node:
 
 def _guarded(case: Case, mask: Node | None, safe: float, reader: Node) -> Expression:
     """An operand of `reader`, with a safe value wherever the mask leaves it out."""
-    if mask is None:
+    if mask is None and Cause.BAD_INPUT in case.causes:
         return apply("where", apply("isfinite", X), X, safe)
+    if mask is None:
+        return apply("where", Named(None, _indexing_mask(case) or ""), X, safe)
     written = case.recording.written
     id = _counterpart(written, reader, mask)
     if reader.id in topological([id], lambda each: written[each].args):

@@ -40,8 +40,9 @@ def made_positive(case: Case, node: Node, position: int) -> Iterator[Proposal]:
     """Pass a parameter or a layer's output through softplus, so that every reader sees that."""
     graph = case.recording.written
     made = graph[node.args[position]]
-    if made.op == "add" and in_library(node) and made.source == node.source:
-        node, position = made, 0  # The library has added its epsilon.
+    if made.op in ("add", "multiply") and in_library(node) and made.source == node.source:
+        # The library has added its epsilon, or has scaled the value.
+        node, position = made, int(graph[made.args[0]].op == "constant")
     if (weight := _learnt_culprit(case)) is not None:
         yield from _parametrized(case, weight.node)
         node, position = _reader(case, weight) or (node, position)
@@ -82,21 +83,16 @@ def _unmoved(graph: Graph, node: Node) -> list[Node]:
 def _parameters_of_distribution(
     case: Case, method: Site, steps: Sequence[Node]
 ) -> list[tuple[Site, Site]]:
-    """The arguments that may hold these values, of the distribution whose method is called.
-
-    The last comes first, since a scale follows its location.
-    """
+    """The call that made the distribution whose method is called, with its argument at fault."""
     owners = (method.at(each).definition() or method.at(each) for each in method.operands)
-    makers = [each for each in owners if (each.callee or "")[:1].isupper()]
     spellings = {naming.quote(case.recording, node) for node in steps}
-    statements = {site.statement for node in steps if node.args and (site := site_of(node.source))}
-    found = []
-    for maker in makers:
-        for part in map(maker.at, reversed([*maker.operands, *maker.keywords.values()])):
-            is_unpacked = statements.intersection(part.assignments(part.text)[-1:])
-            if part.text in spellings or is_unpacked:
-                found.append((maker, part))
-    return found
+    return [
+        (maker, maker.at(argument))
+        for maker in owners
+        if (maker.callee or "")[:1].isupper()
+        for argument in (*maker.operands, *maker.keywords.values())
+        if maker.text_of(argument) in spellings
+    ]
 
 
 def _for_every_reader(case: Case, site: Site, part: Site) -> Iterator[Proposal]:

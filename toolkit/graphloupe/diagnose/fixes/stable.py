@@ -20,6 +20,7 @@ _SYNONYMS = {"expit": "sigmoid", "neg": "negative", "pow": "**", "power": "**"}
 _SELECTIONS = ("diag", "diagonal", "gather", "view", "reshape", "flatten", "squeeze", "unsqueeze")
 _MOST_LINES = 8
 _DEEPEST = 8
+_LARGEST_EPSILON = 1e-5
 
 
 class Form(NamedTuple):
@@ -42,7 +43,7 @@ def stable_text(case: Case) -> Iterator[Proposal]:
     blamed = {(source.file, source.line) for source in sources}
     found: dict[ast.AST, tuple[Site, str]] = {}
     for statement in _statements(case):
-        matches = list(_matches(statement, case.dialect))
+        matches = list(_matches(statement, case))
         if any(blamed.intersection(_lines(form)) for form, _ in matches):
             found |= {form.site.code: (form.site, text) for form, text in matches}
     if not found:
@@ -91,12 +92,14 @@ def _statements(case: Case) -> list[Site]:
     return list({site.statement: site.at(site.statement) for site in sites}.values())[:_MOST_LINES]
 
 
-def _matches(site: Site, dialect: str) -> Iterator[tuple[Form, str]]:
+def _matches(site: Site, case: Case) -> Iterator[tuple[Form, str]]:
     """The outermost parts of some code that have a stable form, each with it."""
     if isinstance(site.code, ast.Call | ast.BinOp):
         form = _form(site, _DEEPEST)
+        if Cause.OVERFLOW in case.origin.causes:
+            form = _without_epsilon(form)
         try:
-            text = _Writer(site, dialect).stable(form)
+            text = _Writer(site, case.dialect).stable(form)
         except _ReassignedError:
             text = None
         if text is not None:
@@ -107,7 +110,17 @@ def _matches(site: Site, dialect: str) -> Iterator[tuple[Form, str]]:
     for child in ast.iter_child_nodes(site.code):
         child = child.value if isinstance(child, ast.keyword) else child
         if isinstance(child, ast.expr):
-            yield from _matches(site.at(child), dialect)
+            yield from _matches(site.at(child), case)
+
+
+def _without_epsilon(form: Form) -> Form:
+    """Read log(sum(x) + 1e-8) as log(sum(x)), whose stable form needs no epsilon."""
+    match form:
+        case Form("log", [Form("+", [Form("sum" | "mean") as total, added])]):
+            match added.site.code:
+                case ast.Constant(float(size)) if size <= _LARGEST_EPSILON:
+                    return form._replace(args=(total,))
+    return form
 
 
 def _form(site: Site, depth: int) -> Form:
@@ -278,6 +291,14 @@ class _Writer:
                 return f"{self._call('log', x)}.sum({', '.join(options)})"
             case Form("det", [x]):
                 return f"{self._call('linalg.slogdet', x)}[1]"
+            case Form("ndtr", [x]):
+                return self._call("log_ndtr", x)
+            case Form("cdf", [Form("Normal", [loc], _, [scale])], _, [x]) if "=" not in scale + x:
+                standard = f"({x} - {self._term(loc)}) / {atom(scale)}"
+                is_standard = (loc.site.text, scale) in (("0", "1"), ("0.0", "1.0"), ("0.", "1."))
+                return self._call("log_ndtr", x if is_standard else standard)
+            case Form("i0", [x]):
+                return f"{self._call('log', self._call('i0e', x))} + {self._call('abs', x)}"
             case Form("cosh", [x]):
                 return f"{self._call('logaddexp', x, f'-{self._term(x)}')} - 0.693147181"
             case Form("-", [Form("1"), Form("square", [Form("tanh", [x])])]):

@@ -83,7 +83,8 @@ def quote(recording: Recording, node: Node) -> str | None:
         return (
             source.target if source.via in ("tensor", "shared", "constant") else None
         ) or node.name
-    if written[node.id].op in ("carry", "row"):
+    is_unpacked = node.name in source.targets and source.target is None
+    if is_unpacked or written[node.id].op in ("carry", "row"):
         return node.name
     users = [written[user] for user in written.users[node.id]]
     if node.op == "astype" and source.via != "astype" and _all_within(users, source):

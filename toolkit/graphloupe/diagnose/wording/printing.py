@@ -10,6 +10,7 @@ from graphloupe.record.edits import Apply, Expression, Named, Replaced
 _MODULES = {"torch": "torch", "jax": "jnp", "pytensor": "pt"}
 _OPERATORS = {"add": "+", "subtract": "-", "not_equal": "!="}
 _JAX_NN = ("softplus", "log_sigmoid", "sigmoid", "logsumexp", "softmax", "log_softmax")
+_SPECIAL = ("erfc", "log_ndtr", "i0e")
 _FORMS = {
     "torch": {
         "maximum": "torch.clamp_min({})",
@@ -20,11 +21,12 @@ _FORMS = {
         "stop_gradient": "{}.detach()",
         "softplus": "F.softplus({})",
         "log_sigmoid": "F.logsigmoid({})",
+        **{name: f"torch.special.{name}({{}})" for name in _SPECIAL},
     },
     "jax": {
         "stop_gradient": "jax.lax.stop_gradient({})",
         "logcumsumexp": "jax.lax.cumlogsumexp({})",
-        "erfc": "jax.scipy.special.erfc({})",
+        **{name: f"jax.scipy.special.{name}({{}})" for name in _SPECIAL},
         **{name: f"jax.nn.{name}({{}})" for name in _JAX_NN},
     },
     "pytensor": {"isfinite": "abs({}) < np.inf"},

@@ -30,6 +30,7 @@ from graphloupe.record.graph import Graph, Node
 from graphloupe.record.notation import Array, is_float
 
 _LARGEST_CONSTANT = 1 << 16
+_SPLITS = ("chunk", "split", "tensor_split", "unbind")
 _SCALAR_FILLS = {"scalar_tensor": "s", "full": "fill_value"}
 
 
@@ -76,7 +77,8 @@ class Nodes:
         if not is_given and (made.args or _constant(made) is None):
             attrs |= _description(id, made)
             attrs |= {"dtype": dtype, "shape": shape, "function": partial(self._run, id)}
-            node = Node(id, "foreign", made.args, attrs, dtype, shape, None, *whereabouts)
+            name = _unpacked_name(made)
+            node = Node(id, "foreign", made.args, attrs, dtype, shape, name, *whereabouts)
             numbers = self._non_finite_numbers(made, node)
             return replace(node, args=(*made.args, *numbers)) if numbers else node
         node = Node(id, "shared", (), {}, dtype, shape, None, *whereabouts)
@@ -173,6 +175,18 @@ def _setting_behind(site: Site, number: float) -> tuple[str, float] | None:
         # A site is read once, so it misses a setting that goes bad at a later step of one call.
         return "lr or another setting", number
     return site.bad_setting
+
+
+def _unpacked_name(made: Made) -> str | None:
+    """The variable of one part, in a line such as `mean, scale = h.chunk(2)`."""
+    event = made.event
+    if event is None or len(event.views) < 2 or not isinstance(made.recipe, View):
+        return None
+    source = event.site.source
+    if source is None or source.via not in _SPLITS or len(source.targets) != len(event.views):
+        return None
+    parts = zip(source.targets, event.views, strict=True)
+    return next((name for name, view in parts if view.key == made.ref.key), None)
 
 
 def is_from_numpy(made: Made) -> bool:
