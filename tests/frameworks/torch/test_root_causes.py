@@ -65,7 +65,7 @@ def test_a_stable_form_keeps_the_loss_and_has_no_bound_beside_it(body, right, tm
     ("rest", "count"), [("loss = error.mean()", 6), ("loss = error[y > 0].mean()", 3)]
 )
 def test_a_relative_error_leaves_out_targets_of_zero(rest, count, tmp_path):
-    program = training(f"target = y.float()\nerror = (z[:, 0] - target).abs() / target\n{rest}")
+    program = training(f"target = y * 1.0\nerror = (z[:, 0] - target).abs() / target\n{rest}")
     loss, z = loss_of(tmp_path, followed(program, diagnosis_of(tmp_path, program)))
     assert loss == pytest.approx((z[Y == 1, 0] - 1).abs().sum().item() / count)
 
