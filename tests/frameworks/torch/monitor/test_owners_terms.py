@@ -1,6 +1,8 @@
 """A monitor names things as their owner does, and tries the library's switch as a watch would."""
 
 import contextlib
+import gc
+import weakref
 
 import pytest
 
@@ -10,10 +12,10 @@ from tests.support.torch_calls import torch
 nn, D = torch.nn, torch.distributions
 
 
-def failure_of(step, way):
+def failure_of(way, step, *args):
     with gl.monitor() if way == "monitor" else contextlib.nullcontext():
         with pytest.raises(gl.NonFiniteError) as caught:
-            (gl.watch(step) if way == "watch" else step)()
+            (gl.watch(step) if way == "watch" else step)(*args)
         return caught.value
 
 
@@ -44,10 +46,76 @@ USES = {
 def test_a_transforms_cache_is_verified_just_if_it_works(use):
     works = policy_step(USES[use], cache_size=1)().isfinite().item()
     assert works == (use == "as sampled")
-    fixes = failure_of(policy_step(USES[use]), "monitor").diagnosis.fixes
+    fixes = failure_of("monitor", policy_step(USES[use])).diagnosis.fixes
     verified = [fix.text for fix in fixes if fix.verified]
     assert any("cache_size=1" in text for text in verified) == works
     assert not works or "cache_size=1" in fixes[0].text
+
+
+def inline(net, batch):
+    alpha, beta = (net(batch["x"]).exp() + 1).unbind(-1)
+    return -D.Beta(alpha, beta).log_prob(batch["action"]).mean()
+
+
+def in_a_variable(net, batch):
+    alpha, beta = (net(batch["x"]).exp() + 1).chunk(2, -1)
+    policy, action = D.Independent(D.Beta(alpha, beta), 1), batch["action"][:, None]
+    scores = policy.log_prob(action)
+    return -scores.mean()
+
+
+def round_a_module(net, batch):
+    x, action = batch["x"], batch["action"]
+    return -D.Beta(net(x)[:, 0].exp() + 1, 2.0).log_prob(action).mean()
+
+
+def imitation(loss_of):
+    torch.manual_seed(0)
+    net = nn.Linear(3, 2)
+    batch = {"x": torch.randn(4, 3), "action": torch.tensor([0.2, 0.4, 1.0, 0.6])}
+
+    def step(batch):
+        loss = loss_of(net, batch)
+        loss.backward()
+        return loss
+
+    return step, batch
+
+
+@pytest.mark.parametrize("loss_of", [inline, in_a_variable, round_a_module])
+def test_a_call_of_a_library_is_mended_as_under_a_watch(loss_of):
+    watched, monitored = (failure_of(way, *imitation(loss_of)) for way in ("watch", "monitor"))
+    first = monitored.diagnosis.fixes[0]
+    assert first.verified and first.text == watched.diagnosis.fixes[0].text
+    assert "for sample 2 of the batch" in monitored.diagnosis.headline
+
+
+def test_a_lines_variables_keep_no_activation_alive():
+    net, seen = nn.Linear(3, 2), []
+
+    def loss_of(x):
+        hidden = net(x)
+        seen.append(weakref.ref(hidden))
+        return D.Normal(hidden + 1, 1.0).log_prob(x[:, :2]).mean()
+
+    with gl.monitor():
+        loss = loss_of(torch.ones(4, 3))
+        gc.collect()
+        assert seen[0]() is None
+        loss.backward()
+
+
+def test_a_counter_is_read_as_it_was_before_the_loop_advanced_it():
+    net, count, warm_up = nn.Linear(3, 1), torch.zeros(()), 0
+
+    def step():
+        weight = (count / warm_up).clamp(max=1)
+        count.add_(1)
+        (weight * net(torch.ones(3))).sum().backward()
+
+    diagnosis = failure_of("monitor", step).diagnosis
+    assert "count / warm_up" in diagnosis.source.text and diagnosis.fixes[0].verified
+    assert not diagnosis.notes and count == 1
 
 
 def test_a_sequential_goes_by_its_variable():
@@ -57,6 +125,6 @@ def test_a_sequential_goes_by_its_variable():
     def step():
         decoder(torch.ones(3, 2)).sum().backward()
 
-    text = str(failure_of(step, "monitor"))
+    text = str(failure_of("monitor", step))
     assert "decoder.1.weight held NaN before that" in text
     assert text.count("1.weight") == text.count("decoder.1.weight") > 1

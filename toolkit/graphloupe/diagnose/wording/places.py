@@ -79,7 +79,8 @@ def sample_of(evidence: Evidence, origin: Element, others: Sequence[Element]) ->
     given = (node for node in behind if node.given and not node.is_state)
     data = [node for node in given if not _NOT_DATA.search(node.label)]
     sizes = {node.shape[0] for node in data if len(node.shape) > 1}
-    if len(sizes) != 1 or not any(node.scope for node in graph) or (batch := sizes.pop()) < 2:
+    has_model = any(node.scope or "module" in node.attrs for node in graph)
+    if len(sizes) != 1 or not has_model or (batch := sizes.pop()) < 2:
         return None
     # Under `pmap` and `shard_map`, the first axis is that of the devices.
     if evidence.node(origin).phase == "update" or "shard_map" in evidence.node(origin).scope:

@@ -7,17 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphloupe.frameworks.torch import compat
+from graphloupe.frameworks.torch.monitor.actions import Action, Given, Made, Operand, ancestry
 from graphloupe.frameworks.torch.monitor.backup import Backup
 from graphloupe.frameworks.torch.monitor.census import Census, Root
 from graphloupe.frameworks.torch.monitor.interception import Backward
-from graphloupe.frameworks.torch.monitor.lineage import (
-    Action,
-    Given,
-    Lineage,
-    Made,
-    Operand,
-    ancestry,
-)
+from graphloupe.frameworks.torch.monitor.lineage import Lineage
 from graphloupe.frameworks.torch.monitor.statistics import Activations
 
 

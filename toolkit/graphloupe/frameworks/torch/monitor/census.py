@@ -219,13 +219,19 @@ def variables_nearby(most_frames: int) -> Iterator[tuple[str, Any]]:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package != "torch" and not frame.f_code.co_filename.startswith(OURS):
             most_frames -= 1
-            snapshot = frame.f_locals
-            variables = dict(snapshot)
-            if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(snapshot) is dict:
-                snapshot.clear()  # It would keep this batch alive until the function returns.
+            variables = locals_of(frame)
             named = {key: frame.f_globals.get(key) for key in frame.f_code.co_names}
             yield from ((key, each) for key, each in (named | variables).items() if key[0] != "_")
         frame = frame.f_back
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """A running function's variables, of which its frame is left with no copy."""
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(snapshot) is dict:
+        snapshot.clear()  # It would keep this batch alive until the function returns.
+    return variables
 
 
 def _largest_owner(module: Any) -> tuple[str, Any]:

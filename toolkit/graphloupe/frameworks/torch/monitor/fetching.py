@@ -15,7 +15,7 @@ from graphloupe.frameworks.common.fetching import Ask, Fetches, seen_next
 from graphloupe.frameworks.torch import compat
 from graphloupe.frameworks.torch.arrays import is_plain
 from graphloupe.frameworks.torch.monitor import interception
-from graphloupe.frameworks.torch.monitor.lineage import RandomState
+from graphloupe.frameworks.torch.monitor.actions import RandomState
 from graphloupe.frameworks.torch.reach import Reach
 from graphloupe.frameworks.torch.trace.observer import plainly
 

@@ -13,11 +13,11 @@ import torch
 from graphloupe.frameworks.common.interrupts import finish
 from graphloupe.frameworks.torch import compat
 from graphloupe.frameworks.torch.monitor import examination, interception, statistics
+from graphloupe.frameworks.torch.monitor.actions import Action, Made, ancestry
 from graphloupe.frameworks.torch.monitor.backup import Backup
 from graphloupe.frameworks.torch.monitor.calls import Call
 from graphloupe.frameworks.torch.monitor.census import Census, variables_nearby
 from graphloupe.frameworks.torch.monitor.interception import Backward
-from graphloupe.frameworks.torch.monitor.lineage import Action, Made, ancestry
 from graphloupe.frameworks.torch.monitor.norms import norms
 from graphloupe.frameworks.torch.monitor.reenactment import Reenactment
 from graphloupe.frameworks.torch.monitor.unsharding import unsharded

@@ -29,11 +29,12 @@ from graphloupe.frameworks.common.retyping import in_force
 from graphloupe.frameworks.torch import compat, nests
 from graphloupe.frameworks.torch.arrays import flat, is_plain
 from graphloupe.frameworks.torch.monitor import interception
+from graphloupe.frameworks.torch.monitor.actions import RandomState, is_machinery
 from graphloupe.frameworks.torch.monitor.census import variables_nearby
 from graphloupe.frameworks.torch.monitor.copies import same_bits
 from graphloupe.frameworks.torch.monitor.fetching import TorchFetches
 from graphloupe.frameworks.torch.monitor.interception import Arguments, now
-from graphloupe.frameworks.torch.monitor.lineage import MOVES, RandomState, is_machinery
+from graphloupe.frameworks.torch.monitor.lineage import MOVES
 from graphloupe.frameworks.torch.monitor.snapshot import Snapshot
 from graphloupe.frameworks.torch.reach import Reach
 from graphloupe.frameworks.torch.trace.observer import plainly

@@ -1,36 +1,35 @@
-"""How each tensor between the batch and the loss was made, so that the call can be made again.
-
-An action is kept alive by the tensors that it made, as an autograd node is. It holds only what came
-from outside, such as the batch, so it prolongs the life of no activation.
-"""
+"""How each tensor between the batch and the loss was made, so that the call can be made again."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-import os
-import random
 import re
 import sys
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 
 from graphloupe.frameworks.torch import compat, nests
 from graphloupe.frameworks.torch.arrays import is_plain
-from graphloupe.ir.user_code import DEMO, OURS, is_installed
+from graphloupe.frameworks.torch.monitor.actions import (
+    Action,
+    Given,
+    GradientOf,
+    Lookalike,
+    Made,
+    Operand,
+    RandomState,
+    note_context,
+)
+from graphloupe.frameworks.torch.monitor.line_variables import NotKeptError, variables_at
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_SCALE = torch.amp.GradScaler.scale.__code__
-AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _MOST_LOOSE_OPS = 512
 _MOST_WRITES = 4096
+_LARGEST_COPY = 1 << 20
 _OLDEST = 4
 """For how many calls a tensor that awaits a `backward()` is remembered."""
 _RANDOM = re.compile(r"rand|dropout|bernoulli|multinomial|^normal_?$|uniform|gumbel|rrelu|sample")
@@ -43,98 +42,6 @@ MOVES = frozenset(
 """What a data loader does to each example. It cannot make a NaN, and so is not worth recording."""
 _NOT_COMPUTED = frozenset(("register_hook", "retain_grad", "__deepcopy__", "__reduce_ex__"))
 _SET_GRAD = torch.Tensor.grad.__set__
-_serials = itertools.count()
-
-Site = tuple[CodeType, int]
-"""A code object, and the offset of the instruction that it was running."""
-
-
-class RandomState(NamedTuple):
-    generators: Sequence[tuple[Any, Any]]
-    python: Any
-    numpy: Any
-
-    @classmethod
-    def now(cls) -> RandomState:
-        cards = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        states = [(each, each.get_state()) for each in (torch.default_generator, *cards)]
-        return cls(states, random.getstate(), np.random.get_state(legacy=False))  # noqa: NPY002
-
-    def restore(self) -> None:
-        for generator, state in self.generators:
-            generator.set_state(state)
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)  # noqa: NPY002
-
-
-@dataclass(slots=True, eq=False)
-class Action:
-    """One op or unit. In `args` and `named`, each tensor has given way to an `Operand`."""
-
-    function: Any
-    oldest_call: int
-    args: Any = ()
-    named: Any = None
-    operands: list[Operand] = field(default_factory=list)
-    serial: int = field(default_factory=_serials.__next__)
-    sites: Sequence[Site] = ()
-    """The line that called it; and if that is a library's, the user's line further out."""
-    with_gradients: bool = True
-    autocast: Sequence[tuple[str, Any]] = ()
-    random: RandomState | None = None
-    is_unit: bool = False
-    writes: bool = False
-    """Whether it changes its first argument, which then counts as its result."""
-    on_gradients: bool = False
-    loss: Any = None
-    """The loss and the scale, if this is a GradScaler's multiplication of them."""
-    nodes: range = range(0)
-    """For a unit, the numbers of the autograd nodes that it made."""
-    transformed: tuple[weakref.ref[Any], Operand] | None = None
-    """The distribution's transform that ran this op, and what that transform was given."""
-    cached: Operand | None = None
-    """If this op helps to invert a transform, what a cache would give in place of the inverse."""
-    notes: Any = None
-    """The monitor's own."""
-
-
-# Operands stand in nests of arguments, where a dataclass or a tuple would count as a nest itself.
-class Given:
-    """A tensor from outside."""
-
-    def __init__(self, tensor: Any, version: int) -> None:
-        self.tensor = tensor
-        self.version = version
-
-
-class GradientOf:
-    def __init__(self, parameter: Any) -> None:
-        self.parameter = parameter
-
-
-class Made:
-    """A result of an action. It is `attached` if gradients flow back through it."""
-
-    def __init__(self, action: Action, path: str | Lookalike, attached: bool) -> None:
-        self.action = action
-        self.path = path
-        self.attached = attached
-
-
-class Lookalike(NamedTuple):
-    """A tensor that a unit made but did not return, or that compiled code returned."""
-
-    shape: Any
-    dtype: Any
-    node: str | None
-    """The name of its autograd node; None for compiled code, whose nodes are its own."""
-    place: int
-    """Its node's place among the unit's nodes; or its place among results of its kind."""
-    output: int = 0
-    """Which of its node's outputs it is."""
-
-
-Operand = Given | GradientOf | Made
 
 
 class _Entry(NamedTuple):
@@ -168,6 +75,10 @@ class Lineage:
         """Tensors with no autograd graph. Nothing bounds a chain of these, so it is often cut."""
         self._loose_ops = 0
         self._units: deque[Action] = deque(maxlen=16)
+        self._read: dict[int, list[Given]] = {}
+        """The operands that stand for each tensor from outside, by its id."""
+        self._line: tuple[Any, Mapping[str, Any]] = None, {}
+        """The place of the latest call of a library's Python, and the variables there."""
         self._transforms: dict[int, int] = {}
         """By a transform's id, the serial of the op whose result its cache would now hold."""
 
@@ -177,7 +88,7 @@ class Lineage:
         tensors = {path: each for path, each in found.items() if isinstance(each, torch.Tensor)}
         operands = {path: self._operand(each, action) for path, each in tensors.items()}
         action.args, action.named = nests.replaced((args, named), operands)
-        _note_context(action)
+        note_context(action)
         # An evaluation pass, or a long recurrence. Its batches must not pile up.
         if len(self._units) == self._units.maxlen or self._has_run_twice(function):
             self._forget_loose()
@@ -215,6 +126,7 @@ class Lineage:
             if kind == "random" or (kind == "move" and not known and not _narrows(args, named)):
                 return None
             if writes and not (known and self._may_write(args[0], function)):
+                self._keep_what_was_read(args[0])
                 return None
         elif writes and isinstance(target := args[0], torch.Tensor):
             if target.is_leaf and target.requires_grad:
@@ -225,9 +137,32 @@ class Lineage:
         action.named = {key: self._replaced(each, action) for key, each in named.items()}
         if kind == "random":
             action.random = RandomState.now()
-        if frame := _note_context(action, args):
-            self._note_transform(action, frame)
+        callers = note_context(action, args)
+        if callers.transform is not None:
+            self._note_transform(action, callers.transform)
+        if callers.line is not None:
+            action.variables = self._variables_at(callers.line)
+        else:
+            self._line = None, {}
         return action, args[0] if args and function != _SET_GRAD else None
+
+    def _keep_what_was_read(self, tensor: Any) -> None:
+        """Copy a tensor from outside, such as a counter, before a write that is not repeated."""
+        readers = self._read.pop(id(tensor), [])
+        if readers and not tensor.requires_grad and tensor.numel() <= _LARGEST_COPY:
+            copy, version = tensor.clone(), compat.version(tensor)
+            for each in readers:
+                each.earlier = copy if each.version == version else None
+
+    def _variables_at(self, frame: FrameType) -> Mapping[str, Any]:
+        def origin(part: Any) -> Operand:
+            if not issubclass(type(part), torch.Tensor):
+                raise NotKeptError
+            return self.origin(part)
+
+        if self._line[0] != (place := (id(frame), id(frame.f_code), frame.f_lasti)):
+            self._line = place, variables_at(frame, origin)
+        return self._line[1]
 
     def _note_transform(self, action: Action, frame: FrameType) -> None:
         """Follow the cache that a transform lacks, since a repeat of its ops runs none of it."""
@@ -313,6 +248,8 @@ class Lineage:
         if isinstance(operand, Made):
             action.oldest_call = min(action.oldest_call, operand.action.oldest_call)
             action.on_gradients |= operand.action.on_gradients
+        elif isinstance(operand, Given):
+            self._read.setdefault(id(tensor), []).append(operand)
         action.on_gradients |= isinstance(operand, GradientOf)
         return operand
 
@@ -354,6 +291,7 @@ class Lineage:
     def _forget_loose(self) -> None:
         self._loose.clear()
         self._units.clear()
+        self._read.clear()
         self._loose_ops = 0
 
     def end_call(self, spent: Collection[Action], gradients: Mapping[int, Any]) -> None:
@@ -367,6 +305,7 @@ class Lineage:
             if action in spent or action.oldest_call < self.calls - _OLDEST:
                 self._attached.pop(key, None)
         self._forget_loose()
+        self._line = None, {}
         self._gradients, self.gradient_writes, self._transforms = gradients, [], {}
 
 
@@ -394,52 +333,3 @@ def _tensors_in(values: Iterable[Any]) -> list[Any]:
         elif type(value) in (list, tuple):
             found += _tensors_in(value)
     return found
-
-
-def _note_context(action: Action, args: Sequence[Any] = ()) -> FrameType | None:
-    """Note the autograd and autocast state, the calling lines, and a scaler that is at work.
-
-    It gives the frame of the innermost transform that is running, if one is.
-    """
-    action.with_gradients = torch.is_grad_enabled()
-    action.autocast = [
-        (device, torch.get_autocast_dtype(device))
-        for device in AUTOCAST_DEVICES
-        if torch.is_autocast_enabled(device)
-    ]
-    sites: list[Site] = []
-    transform: FrameType | None = None
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
-        if code is _SCALE and action.function in (torch.Tensor.mul, torch.Tensor.__mul__):
-            action.loss = args[0].detach(), args[1]
-        elif code is compat.TRANSFORM or code is compat.INVERT:
-            transform = transform or frame
-        if not is_machinery(code.co_filename):
-            if not is_installed(code.co_filename):
-                sites.append((code, frame.f_lasti))
-                break
-            sites = sites or [(code, frame.f_lasti)]
-        frame = frame.f_back
-    action.sites = sites
-    return transform
-
-
-@functools.lru_cache(4096)
-def is_machinery(file: str) -> bool:
-    return file.startswith((_TORCH, OURS, "<frozen ")) and not file.startswith(DEMO)
-
-
-def ancestry(operands: Iterable[Operand], *, attached: bool = False) -> list[Action]:
-    """The actions behind some values, in order; or only those that their gradients flow through."""
-    found: set[Action] = set()
-    pending = list(operands)
-    while pending:
-        operand = pending.pop()
-        if not isinstance(operand, Made) or (attached and not operand.attached):
-            continue
-        if operand.action not in found:
-            found.add(operand.action)
-            pending += operand.action.operands
-    return sorted(found, key=lambda action: action.serial)

@@ -16,6 +16,7 @@ import torch
 from graphloupe.frameworks.common import interrupts
 from graphloupe.frameworks.torch import compat
 from graphloupe.frameworks.torch.monitor import examination, interception, statistics
+from graphloupe.frameworks.torch.monitor.actions import Action, ancestry
 from graphloupe.frameworks.torch.monitor.backup import Backup
 from graphloupe.frameworks.torch.monitor.calls import Call, Notes, as_list, call_of
 from graphloupe.frameworks.torch.monitor.census import Census, compiled_form, unwrapped
@@ -28,7 +29,7 @@ from graphloupe.frameworks.torch.monitor.incidents import (
     diagnosis_of_error,
 )
 from graphloupe.frameworks.torch.monitor.interception import Backward, now
-from graphloupe.frameworks.torch.monitor.lineage import Action, Lineage, ancestry
+from graphloupe.frameworks.torch.monitor.lineage import Lineage
 from graphloupe.frameworks.torch.monitor.optimizers import Updates
 from graphloupe.frameworks.torch.monitor.reenactment import Reenactment
 from graphloupe.frameworks.torch.trace.observer import is_recording

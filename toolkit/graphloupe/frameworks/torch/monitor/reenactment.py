@@ -19,11 +19,7 @@ from graphloupe.frameworks.common.interrupts import finish
 from graphloupe.frameworks.common.retyping import in_force
 from graphloupe.frameworks.torch import compat, nests
 from graphloupe.frameworks.torch.monitor import interception
-from graphloupe.frameworks.torch.monitor.backup import Backup
-from graphloupe.frameworks.torch.monitor.calls import Call, as_list
-from graphloupe.frameworks.torch.monitor.census import variables_nearby
-from graphloupe.frameworks.torch.monitor.interception import Backward
-from graphloupe.frameworks.torch.monitor.lineage import (
+from graphloupe.frameworks.torch.monitor.actions import (
     AUTOCAST_DEVICES,
     Action,
     Given,
@@ -34,6 +30,11 @@ from graphloupe.frameworks.torch.monitor.lineage import (
     RandomState,
     ancestry,
 )
+from graphloupe.frameworks.torch.monitor.backup import Backup
+from graphloupe.frameworks.torch.monitor.calls import Call, as_list
+from graphloupe.frameworks.torch.monitor.census import variables_nearby
+from graphloupe.frameworks.torch.monitor.interception import Backward
+from graphloupe.frameworks.torch.monitor.line_variables import NotKeptError, with_parts
 from graphloupe.frameworks.torch.monitor.taped_lines import TapedLines
 from graphloupe.frameworks.torch.trace.observer import eagerly
 from graphloupe.record.errors import UnavailableError
@@ -59,13 +60,19 @@ class Reenactment:
         operands = [each for action in (*call.actions, *self._later) for each in action.operands]
         operands += [*call.backward.roots, *filter(None, call.backward.gradients or ())]
         self._given: dict[int, Any] = {}
+        """The stand-in for each value from outside, by that value's id."""
+        self._tensors: dict[int, int] = {}
+        """The id of the user's tensor that held each of those values."""
         self.changed: list[Any] = []
         """Stand-ins for the tensors that have been written to since the call read them."""
         self.cut_off: list[Any] = []
         """Stand-ins for those with an autograd graph that could not be followed."""
         for each in operands:
-            if isinstance(each, Given) and id(each.tensor) not in self._given:
-                self._given[id(each.tensor)] = self._stand_in(each)
+            if isinstance(each, Given) and id(each.value) not in self._given:
+                self._given[id(each.value)] = self._stand_in(each)
+                self._tensors[id(each.value)] = id(each.tensor)
+        self._line_ends = set({id(each.variables): each for each in call.actions}.values())
+        """The last op of each call of a library's Python, which makes that call's result."""
         self._hidden: dict[Action, list[Lookalike]] = {}
         for each in operands:
             if isinstance(each, Made) and isinstance(each.path, Lookalike) and each.path.node:
@@ -81,6 +88,8 @@ class Reenactment:
         return self.call.twins.get(id(thing), thing)
 
     def _stand_in(self, given: Given) -> Any:
+        if given.earlier is not None:
+            return given.earlier
         tensor = self.twin(given.tensor)
         if tensor.grad_fn is not None:  # Its graph is another call's.
             tensor = tensor.detach().requires_grad_()
@@ -94,10 +103,11 @@ class Reenactment:
         """Each tensor from outside, by the user's variable or else the parameter that took it."""
         state = {id(t) for _, m in self.modules for t in (*m.parameters(), *m.buffers())}
         names: dict[int, str] = {}
+        tensors = set(self._tensors.values())
         for name, value in variables_nearby(4):
             is_batch = type(value) in (dict, tuple, list) and len(value) <= 32
             for path, leaf in (nests.leaves(value, name) if is_batch else {name: value}).items():
-                if id(leaf) in self._given and "[" in names.get(id(leaf), "["):
+                if id(leaf) in tensors and "[" in names.get(id(leaf), "["):
                     names[id(leaf)] = path
         for action in self.call.actions:
             for name, operand in _by_parameter(action).items():
@@ -108,7 +118,7 @@ class Reenactment:
         found: dict[str, Any] = {}
         for key, tensor in self._given.items():
             if id(tensor) not in state:
-                name = names.get(key, "a tensor")
+                name = names.get(self._tensors[key], "a tensor")
                 numbered = (f"{name} {count}" for count in itertools.count(2))
                 found[next(n for n in itertools.chain([name], numbered) if n not in found)] = tensor
         return found
@@ -215,7 +225,7 @@ class Reenactment:
         if self._as_compiled and action.is_unit and action.notes.compiled is not None:
             function = action.notes.compiled
         function = functools.partial(function, *args, **named)
-        for code, offset in action.sites:
+        for code, offset in filter(None, (action.method, *action.sites)):
             function = functools.partial(_caller_at(code, code.co_filename, offset), function)
         if action.random is not None:
             action.random.restore()
@@ -228,13 +238,34 @@ class Reenactment:
             value = function()
             if self._retyped is not None and not action.writes:
                 value = self._retyped.result(action, args, named, value)
+                if action.variables is not None and action in self._line_ends:
+                    variables = self._variables(action.variables, results)
+                    value = self._retyped.result_of_call(action, variables, value)
         return _Result(args[0] if action.writes else value, hidden)
+
+    def _variables(
+        self, kept: Mapping[str, Any], results: Mapping[Action, _Result]
+    ) -> dict[str, Any]:
+        """Those of a line's variables that this run has the values of."""
+
+        def value(operand: Operand) -> Any:
+            if isinstance(operand, Made) and operand.action in results:
+                return results[operand.action].part(operand.path)
+            if isinstance(operand, Given):
+                return self._given.get(id(operand.value), operand.tensor.detach())
+            raise NotKeptError
+
+        found = {}
+        for name, each in kept.items():
+            with suppress(NotKeptError, UnavailableError):
+                found[name] = self.twin(with_parts(each, value))
+        return found
 
     def _resolved(self, nest: Any, results: Mapping[Action, _Result]) -> Any:
         found = {}
         for path, leaf in nests.leaves(nest, "_").items():
             if isinstance(leaf, Given):
-                found[path] = self._given[id(leaf.tensor)]
+                found[path] = self._given[id(leaf.value)]
             elif isinstance(leaf, GradientOf):
                 found[path] = self.twin(leaf.parameter).grad
             elif isinstance(leaf, Made):
@@ -342,5 +373,7 @@ def _caller_at(code: CodeType, file: str, offset: int) -> Callable[[Callable[[],
         place = {"lineno": line, "end_lineno": last or line, "col_offset": start or 0}
         vars(node).update(place, end_col_offset=end or 0)
     caller: Callable[..., Any] = eval(compile(tree, file, "eval"), {})
-    caller.__code__ = caller.__code__.replace(co_name=code.co_name, co_qualname=code.co_qualname)
+    # A constructor goes by its class, and this function has no `self` to tell that by.
+    name = code.co_qualname.removesuffix(".__init__").rpartition(".")[2]
+    caller.__code__ = caller.__code__.replace(co_name=name, co_qualname=code.co_qualname)
     return caller

@@ -12,7 +12,7 @@ from typing import Any
 
 from graphloupe.frameworks.torch import nests
 from graphloupe.frameworks.torch.monitor import interception
-from graphloupe.frameworks.torch.monitor.lineage import RandomState
+from graphloupe.frameworks.torch.monitor.actions import RandomState
 from graphloupe.frameworks.torch.monitor.loop import Loop
 from graphloupe.monitor.supervisor import Supervisor
 from graphloupe.record.errors import NonFiniteError

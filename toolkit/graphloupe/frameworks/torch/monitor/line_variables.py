@@ -1,0 +1,77 @@
+"""The variables of a user's line that calls a library's Python, kept so that it can be retyped.
+
+The ops of such a call do not show what the line gave to it. What is kept holds no activation, as
+each tensor gives way to the note of where it came from.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import itertools
+import linecache
+import re
+from collections.abc import Callable
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+import torch
+
+from graphloupe.frameworks.torch.monitor.census import locals_of
+
+_PLAIN = (ModuleType, int, float, str, type(None), torch.Size, torch.dtype, torch.device)
+_RECORDS = (torch.distributions.Distribution, torch.distributions.Transform)
+_MOST_ITEMS = 32
+_MOST_PARTS = 256
+
+
+class NotKeptError(Exception):
+    """A value has a part that cannot be kept, or be made again."""
+
+
+def variables_at(frame: FrameType, change: Callable[[Any], Any]) -> dict[str, Any]:
+    """The local variables that the running expression names, each as `with_parts` gives it."""
+    variables, kept = locals_of(frame), {}
+    for name in _words_at(frame.f_code, frame.f_lasti) & variables.keys():
+        with contextlib.suppress(Exception):  # A dict of the user's may also refuse to change.
+            kept[name] = with_parts(variables[name], change)
+    return kept
+
+
+def with_parts(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of a small nest or a distribution, with `change` of each part that is not constant."""
+    twins: dict[int, Any] = {}
+
+    def twin(part: Any) -> Any:
+        if id(part) in twins:
+            return twins[id(part)]
+        kind = type(part)
+        if len(twins) > _MOST_PARTS:
+            raise NotKeptError
+        if issubclass(kind, _RECORDS):
+            new = twins[id(part)] = object.__new__(kind)
+            vars(new).update({key: twin(each) for key, each in vars(part).items()})
+        elif kind in (list, tuple) and len(part) <= _MOST_ITEMS:
+            new = twins[id(part)] = kind(map(twin, part))
+        elif issubclass(kind, dict) and len(part) <= _MOST_ITEMS:
+            new = twins[id(part)] = copy.copy(part)
+            for key, each in part.items():
+                new[key] = twin(each)
+        else:
+            new = twins[id(part)] = part if is_constant(part) else change(part)
+        return new
+
+    return twin(value)
+
+
+def is_constant(value: Any) -> bool:
+    """Whether a value is of no one call. Any other object may hold a call's tensors."""
+    return issubclass(type(value), _PLAIN) or callable(value)
+
+
+@functools.lru_cache(1024)
+def _words_at(code: CodeType, offset: int) -> frozenset[str]:
+    first, last, _, _ = next(itertools.islice(code.co_positions(), offset // 2, None))
+    lines = linecache.getlines(code.co_filename)[(first or 1) - 1 : last]
+    return frozenset(re.findall(r"\w+", "".join(lines)))
