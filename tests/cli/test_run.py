@@ -89,3 +89,10 @@ def test_skipping_lets_the_script_finish(tmp_path):
     )
     assert (printed, status) == ("weight 0.79\n", 0)
     assert "dropped" in errors and (tmp_path / "out" / "call-2.html").exists()
+
+
+@pytest.mark.slow
+def test_a_last_update_by_hand_that_spoils_the_model_is_told(tmp_path):
+    text = TRAINING.replace("-1.0, ", "") + "model.weight.data.mul_(0).div_(0)\n"
+    _, errors, status = run(tmp_path, text, "train.py")
+    assert status == 0 and "the model is not finite" in errors and "train.py, line 12" in errors

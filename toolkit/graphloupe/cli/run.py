@@ -61,7 +61,7 @@ def _from_the_script(traceback: TracebackType | None) -> TracebackType | None:
 
 
 def _sum_up(monitor: gl.Monitor, action: str, *, succeeded: bool) -> None:
-    """Say what silence would hide: that nothing was watched, or that a failure was caught."""
+    """Say what silence would hide: that nothing was watched, or a fault was caught or missed."""
     if succeeded and not monitor.calls and not monitor.closed:
         _say(
             "this process made no backward(), so nothing was checked. For several processes, "
@@ -70,6 +70,12 @@ def _sum_up(monitor: gl.Monitor, action: str, *, succeeded: bool) -> None:
     elif action == "raise" and monitor.failures:
         first = monitor.failures[0]
         _say(f"the script caught a failure on call {first.call}.\n{first}")
+    elif succeeded and action != "off" and not monitor.failures and not monitor.closed:
+        try:
+            gl.explain(monitor)
+        except gl.UnavailableError as error:
+            error.source = None
+            _say(str(error))
 
 
 def _say(text: str) -> None:

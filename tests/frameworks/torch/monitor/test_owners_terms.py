@@ -118,6 +118,33 @@ def test_a_counter_is_read_as_it_was_before_the_loop_advanced_it():
     assert not diagnosis.notes and count == 1
 
 
+def in_place(weight, change):
+    with torch.no_grad():
+        weight -= change  # the write
+
+
+def through_data(weight, change):
+    weight.data.sub_(change)  # the write
+
+
+def by_rebinding(weight, change):
+    weight.data = weight.data - change  # the write
+
+
+@pytest.mark.parametrize("update", [in_place, through_data, by_rebinding])
+def test_an_update_by_hand_is_not_called_finite_and_its_line_is_named(update):
+    net = nn.Linear(2, 1)
+    with gl.monitor() as run:
+        net(torch.ones(2)).sum().backward()
+        update(net.weight, 0.1 * net.weight.grad)
+        assert gl.explain(run) is None
+        update(net.weight, (net.weight.grad - 2).sqrt())
+        with pytest.raises(gl.UnavailableError, match=r"(?s)weight held NaN after.*# the write"):
+            gl.explain(run)
+        with pytest.raises(gl.NonFiniteError, match="# the write"):
+            net(torch.ones(2)).sum().backward()
+
+
 def test_a_sequential_goes_by_its_variable():
     decoder = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
     nn.init.constant_(decoder[1].weight, torch.nan)

@@ -228,6 +228,8 @@ class Monitor:
         watch = self._supervisor.watch
         if not (watch.nan and watch.inf):
             raise UnavailableError("no call has failed, but its Watch lets NaN or Inf pass.")
+        if self._loop is not None and (spoilt := self._loop.spoilt_weights()):
+            raise UnavailableError("no call has failed, but the model is not finite.", spoilt)
         return None
 
 

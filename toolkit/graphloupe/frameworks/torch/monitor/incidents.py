@@ -17,6 +17,7 @@ from graphloupe.frameworks.torch.monitor.actions import Action, Made, ancestry
 from graphloupe.frameworks.torch.monitor.backup import Backup
 from graphloupe.frameworks.torch.monitor.calls import Call
 from graphloupe.frameworks.torch.monitor.census import Census, variables_nearby
+from graphloupe.frameworks.torch.monitor.hand_writes import HandWrites
 from graphloupe.frameworks.torch.monitor.interception import Backward
 from graphloupe.frameworks.torch.monitor.norms import norms
 from graphloupe.frameworks.torch.monitor.reenactment import Reenactment
@@ -75,6 +76,7 @@ class Scene:
     census: Census
     structure: statistics.Structure = field(default_factory=statistics.Structure)
     dropping: Dropping = field(default_factory=Dropping)
+    hand_writes: HandWrites = field(default_factory=HandWrites)
 
     def names(self, tensors: Sequence[Any]) -> list[str]:
         """What the user calls each of these parameters or buffers."""
@@ -83,13 +85,18 @@ class Scene:
             names = {id(each): name for name, each in variables_nearby(4)} | names
         return [names.get(id(each), "an unnamed tensor") for each in tensors]
 
-    def spoilt_before(self, weights: Sequence[Any]) -> Iterator[str]:
-        """A sentence on the weights that are still not finite, now that all has been put back."""
+    def spoilt(self, weights: Sequence[Any], when: str = "before that") -> Iterator[str]:
+        """Sentences on the weights that hold a NaN, although every bad update has been undone."""
         doubtful = [w for w, norm in zip(weights, norms(weights), strict=True) if math.isnan(norm)]
         if doubtful:
             yield (
-                f"{listed(self.names(doubtful), 3)} held NaN before that, so every call may fail "
+                f"{listed(self.names(doubtful), 3)} held NaN {when}, so every call may fail "
                 "until you restore a checkpoint."
+            )
+        if source := self.hand_writes.line_of(doubtful):
+            yield (
+                f"The latest write was made by hand, at {source.place}: {source.text}. A monitor "
+                "cannot check that. gl.watch, on a function that holds the whole step, can."
             )
 
     def diagnosed(self, trace: TorchTrace, status: Status, alarm: Alarm) -> Diagnosis | None:
@@ -159,7 +166,7 @@ class CallIncident(Incident):
         self._scene.dropping.mark(owners)
         sentence = f"Its gradients are gone, and the buffers are as before call {call.number:,}."
         ending = "The update that it belongs to is dropped." if skipping else "No weight changed."
-        spoilt = list(self._scene.spoilt_before(call.parameters))
+        spoilt = list(self._scene.spoilt(call.parameters))
         return [sentence, *(spoilt or [ending])]
 
 
@@ -229,7 +236,7 @@ class UpdateIncident(Incident):
         if self._before is None:
             self._scene.dropping.mark(self._weights)
         sentence = "That update is dropped: the weights and optimizer state are as before it."
-        return [sentence, *self._scene.spoilt_before(self._weights)]
+        return [sentence, *self._scene.spoilt(self._weights)]
 
 
 class LateIncident(Incident):

@@ -25,6 +25,7 @@ from graphloupe.frameworks.torch.monitor.actions import (
     RandomState,
     note_context,
 )
+from graphloupe.frameworks.torch.monitor.hand_writes import HandWrites
 from graphloupe.frameworks.torch.monitor.line_variables import NotKeptError, variables_at
 
 _MOST_LOOSE_OPS = 512
@@ -65,8 +66,9 @@ def _kind(function: Any) -> tuple[Literal["random", "move", "ignored", "other"],
 class Lineage:
     """The actions behind the tensors that may yet reach a loss."""
 
-    def __init__(self) -> None:
+    def __init__(self, hand_writes: HandWrites | None = None) -> None:
         self.calls = 0
+        self._hand_writes = hand_writes or HandWrites()
         self.gradient_writes: list[Action] = []
         """What the user's own code has done to the gradients since the latest call."""
         self._gradients: Mapping[int, Any] = {}
@@ -127,9 +129,11 @@ class Lineage:
                 return None
             if writes and not (known and self._may_write(args[0], function)):
                 self._keep_what_was_read(args[0])
+                self._hand_writes.note(args[0])
                 return None
         elif writes and isinstance(target := args[0], torch.Tensor):
             if target.is_leaf and target.requires_grad:
+                self._hand_writes.note(target)
                 return None  # A setting of a parameter's, not a computation.
             self._adopt(target)
         action = Action(function, self.calls, writes=writes)
@@ -305,6 +309,7 @@ class Lineage:
             if action in spent or action.oldest_call < self.calls - _OLDEST:
                 self._attached.pop(key, None)
         self._forget_loose()
+        self._hand_writes.forget()
         self._line = None, {}
         self._gradients, self.gradient_writes, self._transforms = gradients, [], {}
 

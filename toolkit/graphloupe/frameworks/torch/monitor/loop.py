@@ -59,7 +59,7 @@ class Loop:
         self._supervisor = supervisor
         self._journal = supervisor.journal
         self._scene = Scene(self._journal, supervisor.watch, Census(models))
-        self._lineage = Lineage()
+        self._lineage = Lineage(self._scene.hand_writes)
         self._unit: Action | None = None
         self._compiled: tuple[Any, Action] | None = None
         """The keyword arguments, which tell one call from another, of a compiled function."""
@@ -336,6 +336,14 @@ class Loop:
             layers = self._scene.structure.layers(census.paths())
             self._layers = moment, layers
         return layers
+
+    def spoilt_weights(self) -> str:
+        """What to say of the weights that hold a NaN now; empty if none does."""
+        weights = [each for root in self._scene.census.roots for each in root.parameters()]
+        weights += self._latest.parameters if self._latest else []
+        trained = list({id(each): each for each in weights if each.requires_grad}.values())
+        with compat.without_function_modes():
+            return " ".join(self._scene.spoilt(trained, "after the latest call"))
 
     def subject(self) -> Subject:
         """The latest call, run again with the present weights."""
