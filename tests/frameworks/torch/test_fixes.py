@@ -183,12 +183,11 @@ def test_a_librarys_own_switch_comes_first(name, tmp_path):
     assert trains(tmp_path, program.replace(*edit))
 
 
-def test_a_switch_that_a_monitor_cannot_reach_is_not_called_tried(tmp_path):
+def test_a_monitor_tries_a_switch_inside_a_librarys_call(tmp_path):
     setup, body, words, _ = SWITCHES["a transform's cache"]
     fixes = diagnosis_of(tmp_path, training(body, setup), "monitor").fixes
     [fix] = [fix for fix in fixes if words in fix.text]
-    assert not fix.verified
-    assert "could not be tried" in fix.outcome
+    assert fix.verified
 
 
 def test_a_bound_that_rewards_invalid_values_is_not_recommended(tmp_path):

@@ -1,6 +1,7 @@
 """Faults whose root lies a few steps behind the op that failed, and the fixes that reach it."""
 
 import math
+import re
 
 import pytest
 
@@ -62,7 +63,12 @@ def test_a_stable_form_keeps_the_loss_and_has_no_bound_beside_it(body, right, tm
 
 
 @pytest.mark.parametrize(
-    ("rest", "count"), [("loss = error.mean()", 6), ("loss = error[y > 0].mean()", 3)]
+    ("rest", "count"),
+    [
+        ("loss = error.mean()", 6),
+        ("loss = error[y > 0].mean()", 3),
+        ("loss = error.masked_select(y > 0).mean()", 3),
+    ],
 )
 def test_a_relative_error_leaves_out_targets_of_zero(rest, count, tmp_path):
     program = training(f"target = y * 1.0\nerror = (z[:, 0] - target).abs() / target\n{rest}")
@@ -80,6 +86,46 @@ def test_an_unpacked_scale_is_named_and_made_positive(made, tmp_path):
     added = fix.text.partition("add ")[2].partition(":")[0]
     assert added == "scale = F.softplus(scale)"
     assert trains(tmp_path, training(f"{parts}{added}\n{rest}"))
+
+
+def test_a_scaled_variance_is_named_and_made_positive(tmp_path):
+    rest = "loss = (torch.log(6.28 * var) + mean**2 / var).mean()"
+    diagnosis = diagnosis_of(tmp_path, training(f"mean, var = z.chunk(2, 1)\n{rest}"))
+    assert "because var[" in diagnosis.headline
+    assert "add var = F.softplus(var)" in diagnosis.fixes[0].text
+
+
+def test_a_zero_from_a_relu_is_called_a_zero(tmp_path):
+    headline = diagnosis_of(tmp_path, training("loss = z.relu().log().mean()")).headline
+    assert re.search(r"because z.relu\(\) at .* is 0.$", headline)
+
+
+def test_a_hand_written_gradient_is_made_safe_for_an_ignored_sample(tmp_path):
+    setup = (
+        "class Unit(torch.autograd.Function):\n"
+        "    forward = staticmethod(lambda ctx, x: x.clone())\n"
+        "    @staticmethod\n"
+        "    def backward(ctx, g):\n"
+        "        return g / g.abs().sum(1, keepdim=True)"
+    )
+    program = training("loss = F.cross_entropy(Unit.apply(z), y, ignore_index=0)", setup)
+    assert trains(tmp_path, followed(program, diagnosis_of(tmp_path, program)))
+
+
+def test_data_in_a_closure_is_diagnosed_as_an_argument_is():
+    net = nn.Sequential(nn.Linear(3, 1))
+    batch = {"x": torch.ones(4, 3), "action": torch.tensor([0.2, 0.4, 1.0, 0.6])}
+
+    def step():
+        policy = torch.distributions.Beta(net(batch["x"])[:, 0].exp() + 1, 2.0)
+        return -policy.log_prob(batch["action"]).mean()
+
+    with pytest.raises(gl.NonFiniteError) as caught:
+        gl.watch(step)()
+    diagnosis = caught.value.diagnosis
+    assert "for sample 2 of the batch" in diagnosis.headline
+    assert diagnosis.fixes[0].verified
+    assert 'torch.clamp(batch["action"], 1e-6, 0.999999)' in diagnosis.fixes[0].text
 
 
 def test_a_negative_gain_is_found_behind_a_product(tmp_path):

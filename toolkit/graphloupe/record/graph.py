@@ -65,6 +65,11 @@ class Node(Immutable):
         return self.op == "shared" or "state" in self.attrs
 
     @property
+    def is_data(self) -> bool:
+        """Whether this is an argument, or a tensor that the call only reads and no model owns."""
+        return (self.given and not self.is_state) or "data" in self.attrs
+
+    @property
     def lost(self) -> bool:
         """Whether this is a literal that became 0 or Inf in its dtype."""
         written = self.attrs.get("written") if self.op == "constant" else None

@@ -237,7 +237,7 @@ class Case:
             parts.append(f"in {path}, ")
         if self.evidence.opened and (turn := places.iteration(origin.node)) is not None:
             parts.append(f"in iteration {turn}, ")
-        behind = [clue for clue in self.swollen if clue.node.given and not clue.node.is_state]
+        behind = [clue for clue in self.swollen if clue.node.is_data]
         behind = [clue for clue in behind if abs(self.evidence.value(clue.element)) != 1]
         # Only as long as elements are neither repeated nor summed do they keep their sample.
         size = math.prod(origin.node.shape)

@@ -29,7 +29,12 @@ from graphloupe.diagnose.causes.precision import check_rounding
 from graphloupe.diagnose.causes.probing import probe
 from graphloupe.diagnose.causes.state import check_running_statistics, check_uninitialised
 from graphloupe.diagnose.causes.wrapping import check_wrapping
-from graphloupe.diagnose.causes.zeros import explain_zero, named_operand, report_lost
+from graphloupe.diagnose.causes.zeros import (
+    explain_zero,
+    named_operand,
+    report_lost,
+    variable_behind,
+)
 from graphloupe.diagnose.search.evidence import Element, Evidence, Operand, reads_data
 from graphloupe.diagnose.search.survey import Path, carriers, path_from, turning_point
 from graphloupe.diagnose.wording import naming, places
@@ -258,10 +263,11 @@ def _plain_value(case: Case, clue: Clue) -> None:
     end = case.extend(copies_behind(evidence, clue.element)[1 : _SHORT_TRAIL + 1], clue)
     if check_spectrum(case, end):
         return
-    if (factor := _negative_factor(case, end)) is not None:
-        end = factor
-    elif end.node.op in ("add", "multiply") and (given := named_operand(case, end)) is not None:
-        end = given if evidence.value(given.element) * evidence.value(end.element) > 0 else end
+    given = _negative_factor(case, end)
+    if given is None and end.node.op in ("add", "multiply"):
+        given = named_operand(case, end) if end.node.op == "add" else variable_behind(case, end)
+    if given is not None and evidence.value(given.element) * evidence.value(end.element) > 0:
+        end = given
     if end.node.op != "constant" or end.node.shape:
         case.because.append(f"{case.element_name(end)} is {naming.figure(evidence, end.element)}")
         case.state_value(end, innocent=True)

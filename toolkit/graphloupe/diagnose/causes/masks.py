@@ -122,7 +122,7 @@ def _is_weight(evidence: Evidence, leaf: Node) -> bool:
 def is_parameter(evidence: Evidence, leaf: Node) -> bool:
     """Whether a leaf is a model's weight. One that starts at 0 is no mask."""
     if leaf.op == "shared":
-        in_a_model = evidence.opened is not None and "." in leaf.label
+        in_a_model = evidence.opened is not None and "." in leaf.label and not leaf.is_data
         weighs = in_a_model or _PARAMETERS.search(leaf.label) is not None
         return is_learnt(evidence, leaf) or (weighs and not _MASKS.search(leaf.label))
     return leaf.is_state or (leaf.op == "input" and "param" in leaf.label)

@@ -147,7 +147,7 @@ def _truly_zero(case: Case, clue: Clue) -> None:
             case.trouble = Trouble("zero-weights", clue.node)
     else:
         fact = f"{case.element_name(clue)} is {'False' if clue.node.dtype == BOOL else 0}"
-        if (given := named_operand(case, clue) or _variable_behind(case, clue)) is not None:
+        if (given := named_operand(case, clue) or variable_behind(case, clue)) is not None:
             fact = f"{case.element_name(given)} is {naming.figure(evidence, given.element)}"
         if len(set(ends)) > 1:
             fact = f"every term of the {_fold_name(evidence, above[at])} is 0 (in one, {fact})"
@@ -175,7 +175,7 @@ def _zero_block(evidence: Evidence, clue: Clue) -> list[Element]:
     if stats.zeros == stats.size:
         return [Element(id, first), Element(id, last)]
     share = stats.size // node.shape[0]
-    if node.is_state or not 1 < share <= stats.zeros:
+    if not node.is_data or not 1 < share <= stats.zeros:
         return []
     if evidence.tensor(id).take(at[0] * share + np.arange(share)).any():
         return []
@@ -201,15 +201,14 @@ def _is_normalised(case: Case) -> bool:
 def named_operand(case: Case, clue: Clue) -> Clue | None:
     """For a step of a library's with no name, such as `1 − x`, the user's own tensor `x`."""
     evidence, node = case.evidence, clue.node
-    is_arithmetic = has(node.op, Trait.SUM) or node.op == "multiply"
-    if not is_arithmetic or node.name or naming.quote(case.recording, node):
+    if not has(node.op, Trait.SUM) or node.name or naming.quote(case.recording, node):
         return None
     operands = [copies_behind(evidence, each)[-1] for each in evidence.operands(clue.element)]
     tensors = [each for each in operands if evidence.node(each).op != "constant"]
     return case.add(tensors[0], clue) if len(tensors) == 1 and evidence.opened else None
 
 
-def _variable_behind(case: Case, clue: Clue) -> Clue | None:
+def variable_behind(case: Case, clue: Clue) -> Clue | None:
     """For a formula of one variable and literals, as `n − 1` or `1 − 0.9**t`, that variable."""
     evidence, path = case.evidence, [clue.element]
     while evidence.opened and len(path) <= _LONGEST_FORMULA:
@@ -217,6 +216,8 @@ def _variable_behind(case: Case, clue: Clue) -> Clue | None:
         if not node.args or (naming.quote(case.recording, node) or "").isidentifier():
             return case.extend(path[1:], clue) if path[1:] else None
         if (terms := evidence.terms(path[-1])).how not in ("apply", "copy"):
+            return None
+        if node.op == "relu":  # That its operand is negative does not say why a 0 mattered.
             return None
         operands = [each.element() for each in terms.operands if len(each.values)]
         tensors = [

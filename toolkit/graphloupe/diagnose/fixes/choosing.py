@@ -42,6 +42,7 @@ from graphloupe.diagnose.fixes.switches import (
 )
 from graphloupe.diagnose.fixes.trial import MENDS, CompiledTrials
 from graphloupe.diagnose.fixes.widening import wider_dtype
+from graphloupe.diagnose.wording import naming
 from graphloupe.record.diagnosis import Cause, Fix
 from graphloupe.record.edits import Edit
 from graphloupe.record.notation import counted
@@ -266,7 +267,9 @@ def _families(case: Case) -> Sequence[Family]:
     # A zero factor beside a value that precision spoilt is a coincidence, not a mask.
     spoilt = {Cause.UNDERFLOW, Cause.ROUNDING, Cause.LOST_CONSTANT}.intersection(case.causes)
     if case.mask is not None and (masked_gradient or Cause.BAD_INPUT in case.causes):
-        return [guard, stable_form, stable_text, wider_dtype]
+        # A hand-written backward function cannot see the mask, and must be safe by itself.
+        by_hand = naming.is_by_hand(case.recording, case.origin.node)
+        return [guard, stable_form, stable_text, _bounds if by_hand else wider_dtype]
     return [
         *_TAILORED,
         restored_statistics,

@@ -280,7 +280,7 @@ def without_the_poles(case: Case) -> Iterator[Proposal]:
     site = site_of(case.origin.node.source) if is_native(case) else None
     if site is None or site.callee not in ("log", "log_prob") or not site.operands:
         return
-    given = {case.evidence.value(clue.element) for clue in case.clues if clue.node.op == "input"}
+    given = {case.evidence.value(clue.element) for clue in case.clues if clue.node.is_data}
     for element in _given_at_an_edge(case) if site.callee == "log_prob" else ():
         passed = case.evidence.node(element)  # The user's code may have computed it from the data.
         if _is_given_data(case, passed) and naming.quote(case.recording, passed):
@@ -307,19 +307,19 @@ def _given_at_an_edge(case: Case) -> list[Element]:
         for operand in (each for each in operands if len(each.values)):
             if _is_within(operand.node, source):
                 level.append(operand.element())
-            elif _is_data(operand.node) and abs(operand.values[0]) in (0, 1):
+            elif _is_forward_float(operand.node) and abs(operand.values[0]) in (0, 1):
                 found.setdefault(operand.node.id, operand.element())
     return list(found.values())[:2]
 
 
 def _is_within(node: Node, source: Source | None) -> bool:
     """Whether a node is made by the same call, on a line of the user's, as this source."""
-    if node.op == "input" or node.source is None or source is None:
+    if node.is_data or node.source is None or source is None:
         return False
     return node.source.caller == source.caller if source.caller else node.source == source
 
 
-def _is_data(node: Node) -> bool:
+def _is_forward_float(node: Node) -> bool:
     return node.phase == "forward" and node.op != "constant" and is_float(node.dtype)
 
 

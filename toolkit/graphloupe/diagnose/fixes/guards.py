@@ -66,11 +66,15 @@ def _indexing_mask(case: Case) -> str | None:
     """The mask of a selection such as `error[valid]`, as it can be written on the origin's line."""
     selection = site_of(case.mask.source) if case.mask and is_native(case) else None
     reader = site_of(case.origin.node.source)
-    if selection is None or reader is None or not isinstance(selection.code, ast.Subscript):
+    if selection is None or reader is None:
         return None
-    if not isinstance(selection.code.slice, ast.Name | ast.Compare | ast.UnaryOp | ast.BinOp):
-        return None
-    mask = selection.at(selection.code.slice)
+    match selection.code:
+        case ast.Subscript(_, ast.Name() | ast.Compare() | ast.UnaryOp() | ast.BinOp() as index):
+            mask = selection.at(index)
+        case ast.Call() if selection.callee == "masked_select" and selection.operands[1:]:
+            mask = selection.at(selection.operands[1])
+        case _:
+            return None
     if (made := mask.definition()) is not None and made.code.lineno > reader.code.lineno:
         mask = made
     return mask.text if reader.can_read(mask.text) else None

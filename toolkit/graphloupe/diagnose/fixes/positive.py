@@ -39,10 +39,8 @@ def _learnt_culprit(case: Case) -> Clue | None:
 def made_positive(case: Case, node: Node, position: int) -> Iterator[Proposal]:
     """Pass a parameter or a layer's output through softplus, so that every reader sees that."""
     graph = case.recording.written
-    made = graph[node.args[position]]
-    if made.op in ("add", "multiply") and in_library(node) and made.source == node.source:
-        # The library has added its epsilon, or has scaled the value.
-        node, position = made, int(graph[made.args[0]].op == "constant")
+    while (inner := _scaled_operand(graph, graph[node.args[position]])) is not None:
+        node, position = graph[node.args[position]], inner
     if (weight := _learnt_culprit(case)) is not None:
         yield from _parametrized(case, weight.node)
         node, position = _reader(case, weight) or (node, position)
@@ -57,6 +55,14 @@ def made_positive(case: Case, node: Node, position: int) -> Iterator[Proposal]:
         passed = [found]
     for site, part in passed:
         yield from _for_every_reader(case, site, part)
+
+
+def _scaled_operand(graph: Graph, node: Node) -> int | None:
+    """Which operand a node only scales by a literal, or gives a library's epsilon; None if none."""
+    if node.op != "multiply" and not (node.op == "add" and in_library(node)):
+        return None
+    is_literal = [_unmoved(graph, graph[id])[-1].op == "constant" for id in node.args]
+    return is_literal.index(False) if sum(is_literal) == 1 else None
 
 
 def _reader(case: Case, weight: Clue) -> tuple[Node, int] | None:

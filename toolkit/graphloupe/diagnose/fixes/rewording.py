@@ -62,6 +62,8 @@ def typed_operand(recording: Recording, node: Node, position: int) -> tuple[Site
         return None
     if isinstance(site.code, ast.BinOp | ast.AugAssign):
         in_order = _OPERATORS.get(type(site.code.op)) == node.op
+        if in_order and _is_reflected(recording, site, node):
+            parts = parts[::-1]
     else:
         in_order = not in_library(node) and not site.keywords
     if in_order and len(parts) == len(node.args):
@@ -70,6 +72,16 @@ def typed_operand(recording: Recording, node: Node, position: int) -> tuple[Site
         found = part_for(recording, site, operand)
     assigned = found and isinstance(site.code, ast.AugAssign) and found.code is site.code.target
     return None if found is None or assigned else (site, found)
+
+
+def _is_reflected(recording: Recording, site: Site, node: Node) -> bool:
+    """Whether code such as `2 * x` ran as `x * 2`, as it does in PyTorch."""
+    graph, left = recording.written, site.operands[0]
+    if node.op not in ("add", "multiply") or graph[node.args[0]].op == "constant":
+        return False
+    names = {each.id for each in ast.walk(left) if isinstance(each, ast.Name)}
+    first = naming.quote(recording, graph[node.args[0]])
+    return names <= {"math"} or site.text_of(site.operands[1]) == first != site.text_of(left)
 
 
 def part_for(recording: Recording, site: Site, operand: Node) -> Site | None:
@@ -84,7 +96,8 @@ def part_for(recording: Recording, site: Site, operand: Node) -> Site | None:
     tensors = [part for part in parts if not is_literal(part)]
     if len(tensors) == 2 and site.callee in ("log_prob", "cdf", "icdf"):
         del tensors[0]  # The distribution.
-    own = operand.is_state or (operand.op == "constant" and not operand.shape)
+    is_weight = operand.is_state and not operand.is_data
+    own = is_weight or (operand.op == "constant" and not operand.shape)
     return site.at(tensors[0]) if len(tensors) == 1 and not own else None
 
 

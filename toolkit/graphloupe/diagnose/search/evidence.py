@@ -185,10 +185,10 @@ class Evidence:
 
     @cached_property
     def from_arguments(self) -> set[int]:
-        """The nodes of the trace as given that depend on an argument of the call."""
+        """The nodes of the trace as given that depend on the call's data."""
         found: set[int] = set()
         for node in self.native.graph:
-            if (node.given and not node.is_state) or found.intersection(node.args):
+            if node.is_data or found.intersection(node.args):
                 found.add(node.id)
         return found
 

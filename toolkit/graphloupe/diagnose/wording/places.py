@@ -76,8 +76,9 @@ def sample_of(evidence: Evidence, origin: Element, others: Sequence[Element]) ->
     graph = evidence.native.graph
     start = evidence.whole(evidence.node(origin)).id
     behind = map(graph.table.__getitem__, topological([start], lambda id: graph[id].args))
-    given = (node for node in behind if node.given and not node.is_state)
-    data = [node for node in given if not _NOT_DATA.search(node.label)]
+    given = [node for node in behind if node.is_data and not _NOT_DATA.search(node.label)]
+    # Beside arguments, a tensor from a closure is more often a constant than a part of the batch.
+    data = [node for node in given if not node.is_state] or given
     sizes = {node.shape[0] for node in data if len(node.shape) > 1}
     has_model = any(node.scope or "module" in node.attrs for node in graph)
     if len(sizes) != 1 or not has_model or (batch := sizes.pop()) < 2:
@@ -88,9 +89,10 @@ def sample_of(evidence: Evidence, origin: Element, others: Sequence[Element]) ->
     is_square = any(batch in node.shape[1:] for node in data)
     for element in [origin, *others[:_NEAR]]:
         node = evidence.node(element)
-        if node.is_state or not node.shape or (is_square and len(node.shape) < 2):
+        is_passed = any(node.id == each.id for each in data) or not node.is_state
+        if not is_passed or not node.shape or (is_square and len(node.shape) < 2):
             continue
-        if node.shape[0] == batch and (node.op == "input" or _is_batched(evidence, node)):
+        if node.shape[0] == batch and (node.given or _is_batched(evidence, node)):
             # What is −Inf in every sample, as masked scores are, may become NaN in only one.
             spoilt = {start, evidence.whole(node).id} - {node.id if node.given else None}
             bad = [id for id in spoilt if not evidence.stats(graph[id]).finite] or [start]

@@ -31,6 +31,8 @@ class Place(NamedTuple):
     """For optimizer state, its optimizer."""
     owner: Any = None
     """For optimizer state and gradients, their parameter."""
+    is_loose: bool = False
+    """Whether it is a plain variable or container, and no part of a module or an optimizer."""
 
 
 def module_paths(found: Sequence[tuple[str, Any]]) -> dict[Any, str]:
@@ -99,7 +101,8 @@ def places(
     reach: Reach, paths: dict[Any, str], optimizers: Sequence[Any], arguments: dict[str, Any]
 ) -> list[Place]:
     """Every place, the better name for a tensor first."""
-    found = [*_module_places(paths), *_plain_places(reach)]
+    loose = (place._replace(is_loose=True) for place in _plain_places(reach))
+    found = [*_module_places(paths), *loose]
     arguments = {k: v for k, v in arguments.items() if isinstance(v, torch.Tensor)}
     names: dict[int, Place] = {}
     for place in (*(Place(name, "", partial(arguments.get, name)) for name in arguments), *found):

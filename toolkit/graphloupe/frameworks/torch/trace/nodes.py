@@ -88,7 +88,10 @@ class Nodes:
             # Optimizer state is drawn with its update, and anything else with its own module.
             scope = node.scope if place.optimizer is not None else place.scope
             phase = node.phase if scope == node.scope else "forward"
-            return replace(node, name=place.name, scope=scope, phase=phase)
+            is_learnt = getattr(place.get(), "requires_grad", False)
+            is_data = place.is_loose and shape and not is_learnt and id not in results.updates
+            attrs = {"data": True} if is_data else {}
+            return replace(node, attrs=attrs, name=place.name, scope=scope, phase=phase)
         if is_from_numpy(made) and node.source is not None:
             name = node.source.target or node.source.expression
             return replace(node, op="input", name=name)
