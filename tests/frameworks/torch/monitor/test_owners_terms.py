@@ -4,6 +4,7 @@ import contextlib
 import gc
 import weakref
 
+import numpy as np
 import pytest
 
 import graphloupe as gl
@@ -116,6 +117,24 @@ def test_a_counter_is_read_as_it_was_before_the_loop_advanced_it():
     diagnosis = failure_of("monitor", step).diagnosis
     assert "count / warm_up" in diagnosis.source.text and diagnosis.fixes[0].verified
     assert not diagnosis.notes and count == 1
+
+
+LOSSES = {
+    "price": lambda guess, price: (guess / price).sum(),
+    "weight": lambda guess, weight: (2 / weight * guess).sum(),
+    "rate": lambda guess, rate: (guess * torch.log(rate)).sum(),
+    "wait": lambda guess, wait: D.Gamma(guess.exp() + 1, 1.0).log_prob(wait).sum(),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_data_that_only_a_finished_function_held_is_named_as_its_line_names_it(name):
+    net = nn.Linear(3, 1)
+
+    def step():
+        LOSSES[name](net(torch.ones(2, 3))[:, 0], torch.from_numpy(np.array([1.0, 0.0]))).backward()
+
+    assert f"{name}[1] is 0" in failure_of("monitor", step).diagnosis.headline
 
 
 def in_place(weight, change):

@@ -33,6 +33,7 @@ from graphloupe.frameworks.torch.monitor.actions import (
 from graphloupe.frameworks.torch.monitor.backup import Backup
 from graphloupe.frameworks.torch.monitor.calls import Call, as_list
 from graphloupe.frameworks.torch.monitor.census import variables_nearby
+from graphloupe.frameworks.torch.monitor.expressions import names_on_the_line
 from graphloupe.frameworks.torch.monitor.interception import Backward
 from graphloupe.frameworks.torch.monitor.line_variables import NotKeptError, with_parts
 from graphloupe.frameworks.torch.monitor.taped_lines import TapedLines
@@ -109,6 +110,10 @@ class Reenactment:
             for path, leaf in (nests.leaves(value, name) if is_batch else {name: value}).items():
                 if id(leaf) in tensors and "[" in names.get(id(leaf), "["):
                     names[id(leaf)] = path
+        for action in self.call.actions:
+            for name, given in names_on_the_line(action).items():
+                if "[" in names.get(id(given.tensor), "["):
+                    names[id(given.tensor)] = name
         for action in self.call.actions:
             for name, operand in _by_parameter(action).items():
                 if isinstance(operand, Given) and (

@@ -10,10 +10,8 @@ from __future__ import annotations
 import ast
 import copy
 import inspect
-import itertools
-import linecache
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -22,6 +20,7 @@ import torch
 from graphloupe.frameworks.common.retyping import Retyping
 from graphloupe.frameworks.torch.monitor.actions import Action
 from graphloupe.frameworks.torch.monitor.copies import same_bits
+from graphloupe.frameworks.torch.monitor.expressions import expression_at, is_all_of, operands_of
 from graphloupe.frameworks.torch.monitor.line_variables import is_constant
 from graphloupe.frameworks.torch.trace.observer import plainly
 from graphloupe.record.edits import Retyped, extent_of
@@ -33,45 +32,38 @@ class TapedLines:
 
     def __init__(self, retyping: Retyping) -> None:
         self._retyping = retyping
-        self._code: dict[tuple[str, int, int], list[ast.expr]] = {}
-        """The expressions that end at each place, the outermost first."""
-        self._targets: dict[ast.expr, ast.expr] = {}
         self._values: dict[CodeType, dict[str, Any]] = {}
         self._modules: dict[CodeType, dict[str, Any]] = {}
         """The results of module calls, by their text. No module is to run a second time."""
         self._made_by_ops: set[Retyped] = set()
-        for file in {change.source.file for change in retyping.changes}:
-            for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
-                if isinstance(node, ast.Assign):
-                    self._targets[node.value] = node.targets[0]
-                elif isinstance(node, ast.expr):
-                    self._code.setdefault((file, *extent_of(node)[2:]), []).append(node)
 
     def result(
         self, action: Action, args: Sequence[Any], named: Mapping[str, Any], value: Any
     ) -> Any:
         """What an action gives with the changes made. `value` is what it gave as it stands."""
         for code, offset in action.sites:
-            if (node := self._expression(code, offset)) is None:
+            if (found := expression_at(code, offset)) is None:
                 continue
+            node, target = found
             known = self._values.setdefault(code, {})
             known[ast.unparse(node)] = value
-            if (code, offset) == action.sites[0] and _is_all_of(node, action):
-                known |= _operands(node, action, args, named, known)
+            if (code, offset) == action.sites[0] and is_all_of(node, action):
+                known |= operands_of(node, action, args, named, known)
                 if changes := self._changes_to(code, [node, *_plain_parts(node)]):
                     value = known[ast.unparse(node)] = self._evaluated(node, changes, code, known)
                     self._made_by_ops.update(changes)
                     self._retyping.unused.difference_update(changes)
                 elif action.is_unit:
                     self._modules.setdefault(code, {})[ast.unparse(node)] = value
-            known |= _assigned(self._targets.get(node), value)
+            known |= _assigned(target, value)
         return value
 
     def result_of_call(self, action: Action, variables: Mapping[str, Any], value: Any) -> Any:
         """As `result`, for the last op of a library's call. `variables` are the user's line's."""
         code, offset = action.sites[-1]
-        if (node := self._expression(code, offset)) is None:
+        if (found := expression_at(code, offset)) is None:
             return value
+        node, target = found
         known = self._values.setdefault(code, {})
         known |= variables
         changes = self._changes_to(code, ast.walk(node))
@@ -82,17 +74,9 @@ class TapedLines:
         if not _is_same(unchanged, value):
             raise UnavailableError(f"{changes[0].source.place} could not be repeated by itself.")
         value = known[ast.unparse(node)] = self._evaluated(node, changes, code, given)
-        known |= _assigned(self._targets.get(node), value)
+        known |= _assigned(target, value)
         self._retyping.unused.difference_update(changes)
         return value
-
-    def _expression(self, code: CodeType, offset: int) -> ast.expr | None:
-        first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
-        found = self._code.get((code.co_filename, last or 0, end or 0), [])
-        exact = [each for each in found if extent_of(each)[:2] == (first, start)]
-        # A method on a later line than its owner is reported from its own name on.
-        methods = [each for each in found if isinstance(each, ast.Call)]
-        return next(iter(exact or methods[-1:]), None)
 
     def _changes_to(self, code: CodeType, parts: Iterable[ast.AST]) -> list[Retyped]:
         extents = {extent_of(each) for each in parts if isinstance(each, ast.expr)}
@@ -172,48 +156,6 @@ def _is_same(again: Any, value: Any) -> bool:
         return False
     with plainly():
         return same_bits(again, value)
-
-
-def _is_all_of(node: ast.expr, action: Action) -> bool:
-    """Whether an action is the expression, and not one of the many ops of a library's method."""
-    match node:
-        case ast.Call(ast.Attribute(attr=called) | ast.Name(called)) if not action.is_unit:
-            return called in getattr(action.function, "__name__", "")
-    return True
-
-
-def _operands(
-    node: ast.expr,
-    action: Action,
-    args: Sequence[Any],
-    named: Mapping[str, Any],
-    known: Mapping[str, Any],
-) -> dict[str, Any]:
-    """The value of each operand of an expression, by its text."""
-    pairs: list[tuple[ast.expr, Any]] = []
-    match node:
-        case ast.BinOp(left, _, right) if len(args) == 2:
-            reflected = getattr(action.function, "__name__", "").startswith("__r")
-            if not isinstance(args[1], torch.Tensor):
-                number_first = isinstance(left, ast.Constant) or ast.unparse(right) in known
-                reflected |= number_first and ast.unparse(left) not in known
-            pairs = list(zip((right, left) if reflected else (left, right), args, strict=True))
-        case ast.UnaryOp(_, operand) | ast.Subscript(operand) | ast.Attribute(operand):
-            pairs = [(operand, args[0])]
-        case ast.Compare(left):
-            pairs = [(left, args[0])]
-        case ast.Call(function, given, keywords):
-            is_method = isinstance(function, ast.Attribute) and _is_method(action.function)
-            parts = [function.value, *given] if is_method else given  # type: ignore[attr-defined]
-            pairs = list(zip(parts, args, strict=False))
-            pairs += [(k.value, named[k.arg]) for k in keywords if k.arg and k.arg in named]
-            pairs += [(function, action.function)] if action.is_unit else []
-    spelt_out = (ast.Constant, ast.Starred)
-    return {ast.unparse(part): value for part, value in pairs if not isinstance(part, spelt_out)}
-
-
-def _is_method(function: Callable[..., Any]) -> bool:
-    return getattr(function, "__qualname__", "").startswith(("Tensor.", "TensorBase."))
 
 
 def _assigned(target: ast.expr | None, value: Any) -> dict[str, Any]:
