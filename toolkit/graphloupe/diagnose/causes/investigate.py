@@ -17,6 +17,7 @@ from graphloupe.diagnose.causes.functions import (
     solver_of,
 )
 from graphloupe.diagnose.causes.growth import dominant, explain_size
+from graphloupe.diagnose.causes.library import check_answer
 from graphloupe.diagnose.causes.literals import explain_literal
 from graphloupe.diagnose.causes.masks import (
     check_all_masked,
@@ -62,7 +63,7 @@ def investigate(evidence: Evidence, path: Path) -> Case:
     if suspect.node.op == "constant":  # A library function may answer with a NaN of its own.
         choices = (clue for clue in reversed(clues) if clue.node.op == "where")
         suspect = next(choices, suspect)
-    if recognised := _is_recognised(case, suspect):
+    if recognised := check_answer(case, clues) or _is_recognised(case, suspect):
         turn = None if case.origin is clues[turn or 0] else turn
     elif accident:
         _birth(case, end)

@@ -23,6 +23,7 @@ from graphloupe.diagnose.fixes.forms import (
     two_pass_variance,
 )
 from graphloupe.diagnose.fixes.guards import guard
+from graphloupe.diagnose.fixes.library import library_advice, library_form
 from graphloupe.diagnose.fixes.literals import finite_fill, floored_mask, representable_literal
 from graphloupe.diagnose.fixes.matrices import jitter, unit_right_hand_side
 from graphloupe.diagnose.fixes.retrial import NativeTrials
@@ -54,6 +55,7 @@ _MOST_JOINT_TRIALS = 6
 _MOST_FAULTS = 3
 _TAILORED = (
     library_switch,
+    library_form,
     one_sample,
     constant_correlation,
     jitter,
@@ -112,7 +114,7 @@ class _Search:
             self._try_together()
         verified = [*self._verified, *self._weak][:_MOST_FIXES]
         if not verified:
-            self._advice += other_advice(case)
+            self._advice += library_advice(case) or other_advice(case)
         if all(fix.changes_maths for fix in verified):
             self._advice += kept_logits(case)
         self._advice += self._untried[:1]

@@ -83,8 +83,10 @@ def _indexing_mask(case: Case) -> str | None:
 def _as_written(case: Case, mask: Node) -> Node:
     """A mask without the casts and broadcasts that were put in for the user."""
     written = case.recording.written
-    while has(mask.op, Trait.CAST | Trait.IDENTITY) or mask.op == "broadcast_to":
-        if naming.quote(case.recording, mask):
+    while has(mask.op, Trait.CAST | Trait.IDENTITY) or mask.op in ("broadcast_to", "reshape"):
+        # JAX adds the axes that a mask lacks by a step of the op that reads it.
+        is_implied = all(written[id].source == mask.source for id in written.users[mask.id])
+        if not is_implied if mask.op == "reshape" else naming.quote(case.recording, mask):
             break
         mask = written[mask.args[0]]
     promoted = mask.op == "astype" and (mask.source is None or mask.source.via != "astype")

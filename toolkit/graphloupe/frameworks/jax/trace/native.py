@@ -197,7 +197,7 @@ class JaxTrace(Diagnosable):
         node = self.graph[self.graph.outputs[position]]
         assigned = node.source.target if node.source and node.phase != "backward" else None
         plain = f"output {position}" if len(self.graph.outputs) > 1 else "the output"
-        return node.name or assigned or plain
+        return node.name or assigned or self.traced.code_of(self.paths[position]) or plain
 
     @contextmanager
     def _running(self, *, whole: bool = False) -> Iterator[None]:

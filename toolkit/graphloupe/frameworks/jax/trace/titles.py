@@ -45,10 +45,13 @@ class Titles:
             if phase is None:
                 return f"the result for {name}"
             return f"the gradient of {name}" if phase == "backward" else f"the new {name}"
+        return self.code_of(path) or (f"output{path}" if path else "the output")
+
+    def code_of(self, path: str) -> str | None:
         place = _place_of(self._returned, path)
-        if place is not None and len(code := self._returned[place]) <= _LONGEST:
-            return code + path.removeprefix(place)
-        return f"output{path}" if path else "the output"
+        if place is None or len(code := self._returned[place]) > _LONGEST:
+            return None
+        return code + path.removeprefix(place)
 
     def is_named(self, path: str) -> bool:
         return bool(as_returned(self._returned, path)) or path in self.counterparts

@@ -152,6 +152,10 @@ class Traced:
             return None
         return self._titles.of(path, phase)
 
+    def code_of(self, path: str | None) -> str | None:
+        """The expression that the function returns at a place of its result, if that is short."""
+        return self._titles.code_of(path) if path else None
+
     @cached_property
     def _titles(self) -> Titles:
         return Titles(self._fn, self.shapes(), Parameters(self._fn).bind(*self.call))
