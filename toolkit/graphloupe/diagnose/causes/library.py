@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 
 from graphloupe.diagnose.causes.case import Case, Clue, Trouble
+from graphloupe.diagnose.causes.masks import through_copies
 from graphloupe.diagnose.causes.precision import check_rounding
 from graphloupe.diagnose.causes.zeros import explain_zero
 from graphloupe.diagnose.search.evidence import Element
@@ -19,6 +20,11 @@ _OF_TWO = ("rel_entr", "kl_div")
 """They test their arguments in several choices."""
 _PARTIAL = (*QUANTILES, *_DENSITIES, *_OF_TWO, "pdf", "pmf", "logcdf", "logsf", "entr")
 _SEGMENTS = ("segment_max", "segment_min")
+_REFUSALS = {
+    "logsumexp": "its weights b make the sum negative",
+    "expm": "the matrix's norm needs more squarings than max_squarings",
+}
+"""The one reason for which each of these gives a NaN of its own."""
 _MOST_SEARCHED = 60
 _MOST_NAMED = 3
 
@@ -31,6 +37,9 @@ def check_answer(case: Case, path: Sequence[Clue]) -> bool:
     inside = [clue for clue in path if clue.node.source == source]
     if source.via in _SEGMENTS:
         _empty_segment(case, inside[0], source.via)
+        return True
+    if source.via in _REFUSALS and math.isnan(case.evidence.value(path[-1].element)):
+        _refusal(case, inside[0], source.via)
         return True
     named = re.match(r"(?:\w+\.)*?((?:\w+\.)?\w+)\(", source.expression)
     function = named[1] if named else source.via or ""
@@ -46,6 +55,15 @@ def _empty_segment(case: Case, result: Clue, function: str) -> None:
     case.say(result, f"No id is {segment}.", f"For an empty segment, {function} gives {value}.")
 
 
+def _refusal(case: Case, result: Clue, function: str) -> None:
+    case.origin = result
+    case.trouble = Trouble("refused", result.node, facts={"function": function})
+    case.blame(result, Cause.DOMAIN, f"{function} gives NaN")
+    case.what = f"{function} gave NaN"
+    case.because.append(_REFUSALS[function])
+    case.say(result, f"{function} gives NaN if {_REFUSALS[function]}.", "JAX raises no error.")
+
+
 def _outside_the_support(case: Case, inside: Sequence[Clue], function: str) -> bool:
     evidence, result = case.evidence, inside[0]
     choices = [clue for clue in inside if clue.node.op == "where"]
@@ -54,7 +72,7 @@ def _outside_the_support(case: Case, inside: Sequence[Clue], function: str) -> b
     given = [case.add(each, result) for each in _tested(case, choices)]
     if not given:
         return False
-    facts = {"function": function}
+    facts = {"function": function, "argument": given[0].element}
     case.origin, case.trouble = result, Trouble("outside-support", result.node, facts=facts)
     case.blame(result, Cause.DOMAIN, "no finite value there")
     figure = naming.figure(evidence, result.element)
@@ -71,18 +89,18 @@ def _outside_the_support(case: Case, inside: Sequence[Clue], function: str) -> b
 
 def _explain(case: Case, argument: Clue) -> None:
     """Name an argument's value, and blame precision if that is what put it on an edge."""
-    evidence, known = case.evidence, len(case.because)
+    evidence, known = case.evidence, list(case.because)
     value, is_computed = evidence.value(argument.element), bool(argument.node.args)
     if is_computed and value == 0:
         explain_zero(case, argument)
     elif not (is_computed and value == 1 and check_rounding(case, argument, 1, -1)):
-        case.state_value(argument)
-    if not {Cause.UNDERFLOW, Cause.ROUNDING}.intersection(case.causes):
-        del case.because[known:]
+        case.state_value(case.add(through_copies(evidence, argument.element), argument))
+    is_spoilt = {Cause.UNDERFLOW, Cause.ROUNDING}.intersection(case.causes)
+    deeper = [each for each in case.because if is_spoilt and each not in known]
     name = case.element_name(argument)
     if argument.node.op == "sum" and _is_inside(argument, case.origin):
         name = f"the sum of {case.call(Element(argument.node.args[0], ()))}"
-    case.because.insert(known, f"{name} is {naming.figure(evidence, argument.element)}")
+    case.because = [*known, f"{name} is {naming.figure(evidence, argument.element)}", *deeper]
 
 
 def _is_inside(clue: Clue, call: Clue) -> bool:

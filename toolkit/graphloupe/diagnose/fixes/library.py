@@ -1,8 +1,9 @@
-"""Fixes for JAX's distributions, segment reductions and masked means."""
+"""Fixes for JAX's distributions, segment reductions, masked means and the like."""
 
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,18 +13,24 @@ from graphloupe.diagnose.fixes.editing import (
     Proposal,
     around_part,
     is_native,
+    passing,
     reassigning,
     retyping,
     users,
 )
-from graphloupe.diagnose.fixes.rewording import NORMALISER
+from graphloupe.diagnose.fixes.rewording import NORMALISER, part_for
 from graphloupe.diagnose.fixes.syntax import Site, site_of
-from graphloupe.diagnose.wording.printing import code
+from graphloupe.diagnose.wording.printing import code, typed
 from graphloupe.record.diagnosis import Cause, Fix
 from graphloupe.record.edits import Named, X, apply
+from graphloupe.record.graph import Node, topological
 
 _LOGARITHMS = {name: f"log{name}" for name in ("pdf", "pmf", "cdf", "sf")} | {"ndtr": "log_ndtr"}
 _MARGIN = 1e-6
+_REMEDIES = {
+    "logsumexp": "Keep b positive, or pass return_sign=True, and use the sign beside the result.",
+    "expm": "Bound the matrix, as with tanh or a smaller time step, or raise max_squarings.",
+}
 
 
 def library_form(case: Case) -> Iterator[Proposal]:
@@ -38,6 +45,10 @@ def library_form(case: Case) -> Iterator[Proposal]:
         yield replace(
             around_part(case, site, site.at(site.operands[-1]), inside), changes_maths=True
         )
+    elif kind == "outside-support":
+        yield from _positive_parameter(case, site)
+    elif option := _epsilon_of_zero(case, site):
+        yield passing(case, site, option, typed(_MARGIN))
     elif site.callee == "log" and Cause.UNDERFLOW in case.causes:
         yield from _own_logarithm(case, site)
     elif site.callee == "mean" and "where" in site.keywords and Cause.ALL_MASKED in case.causes:
@@ -51,6 +62,32 @@ def _zero_for_no_elements(case: Case, site: Site) -> Proposal:
             if added := reassigning(case, site.at(site.statement), name, zeroed, purpose):
                 return replace(added, changes_maths=True)
     return retyping(case, site, code(zeroed, case.dialect, site.text), purpose, changes_maths=True)
+
+
+def _positive_parameter(case: Case, density: Site) -> Iterator[Proposal]:
+    """Pass a distribution's learnt parameter through softplus, where it is made."""
+    assert case.trouble is not None
+    evidence, argument = case.evidence, case.trouble.facts["argument"]
+    node = evidence.whole(evidence.node(argument))
+    part = part_for(case.recording, density, node)
+    if part is None or part.code is density.operands[0] or evidence.value(argument) > 0:
+        return
+    if math.isnan(evidence.value(case.origin.element)) and _is_learnt(case, node):
+        made = part.definition() or part
+        positive = code(apply("softplus", X), case.dialect, made.text)
+        yield retyping(case, made, positive, ": nothing else keeps it positive", changes_maths=True)
+
+
+def _is_learnt(case: Case, node: Node) -> bool:
+    graph = case.recording.written
+    return any(graph[id].is_state for id in topological([node.id], lambda id: graph[id].args))
+
+
+def _epsilon_of_zero(case: Case, call: Site) -> str | None:
+    """The keyword by which a call has turned off the epsilon that would keep it from a pole."""
+    zeros = (name for name, value in call.keywords.items() if getattr(value, "value", 1) == 0)
+    found = (name for name in zeros if name in ("eps", "epsilon"))
+    return next(found, None) if Cause.DIVISION_BY_ZERO in case.causes else None
 
 
 def _own_logarithm(case: Case, logarithm: Site) -> Iterator[Proposal]:
@@ -84,6 +121,13 @@ def library_advice(case: Case) -> list[Fix]:
             f"Keep the arguments of {trouble.facts['function']} where it is finite: mend or leave "
             "out such data, constrain what is learnt, or choose a wider distribution. A clip would "
             "only hide the mismatch."
+        )
+    elif trouble and trouble.kind == "refused":
+        text = _REMEDIES[trouble.facts["function"]]
+    elif source.via == "corrcoef" and Cause.DIVISION_BY_ZERO in case.causes:
+        text = (
+            "Skip a batch in which a series is constant, or divide the covariance by "
+            "jnp.sqrt(a.var() * b.var() + 1e-12) yourself."
         )
     elif Cause.ALL_MASKED in case.causes and NORMALISER.fullmatch(source.via or ""):
         text = (
