@@ -28,11 +28,15 @@ MENDED = {
     "jnp.log(stats.norm.cdf(x * w))": ([0.0, -20, 1], "underflowed", "stats.norm.logcdf(x * w)"),
     "jax.ops.segment_max(x * w, jnp.array([0, 0, 2]), 3)": (
         [1.0, 2, 3],
-        "segment_max gave −Inf, because segment 1 is empty",
+        "segment_max gave −Inf at [1], because that segment is empty",
         "an empty segment gives 0",
     ),
     "(x * w).mean(where=x > 9)": ([1.0, 2, 3], "everything was masked out", "jnp.maximum("),
-    "jnp.exp((w * x)[None, :, None] - x) * jnp.tri(3)": ([99.0, 5, 1], "overflowed", "jnp.tri(3)"),
+    "jnp.exp((w * x)[None, :, None] - x) * jnp.tri(3)": (
+        [99.0, 5, 1],
+        "overflowed",
+        "jnp.tri(3) != 0",
+    ),
 }
 
 
@@ -52,6 +56,11 @@ def test_the_fix_works_as_it_is_printed(expression, tmp_path):
     assert cause in diagnosis.headline and "literal" not in diagnosis.causes
     assert diagnosis.fixes[0].verified and fix in diagnosis.fixes[0].text
     assert works_by_hand(tmp_path, text, diagnosis)
+
+
+def test_a_segment_of_masked_values_is_not_called_empty(tmp_path):
+    pooled = "jax.ops.segment_max(jnp.where(x > 1, x * w, -jnp.inf), jnp.array([0, 1, 1]), 2)"
+    assert "empty" not in str(diagnosed(tmp_path, PROGRAM.format(expression=pooled, x=[1.0, 2, 3])))
 
 
 @pytest.mark.slow

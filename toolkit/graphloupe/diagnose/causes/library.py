@@ -34,10 +34,11 @@ def check_answer(case: Case, path: Sequence[Clue]) -> bool:
     source = path[-1].node.source
     if case.dialect != "jax" or path[-1].node.op != "constant" or source is None:
         return False
+    if path[-1].node.shape:  # It is an array that the function was given.
+        return False
     inside = [clue for clue in path if clue.node.source == source]
     if source.via in _SEGMENTS:
-        _empty_segment(case, inside[0], source.via)
-        return True
+        return _empty_segment(case, inside, source.via)
     if source.via in _REFUSALS and math.isnan(case.evidence.value(path[-1].element)):
         _refusal(case, inside[0], source.via)
         return True
@@ -46,13 +47,21 @@ def check_answer(case: Case, path: Sequence[Clue]) -> bool:
     return source.via in _PARTIAL and _outside_the_support(case, inside, function)
 
 
-def _empty_segment(case: Case, result: Clue, function: str) -> None:
-    value, segment = naming.figure(case.evidence, result.element), result.element.at[0]
+def _empty_segment(case: Case, inside: Sequence[Clue], function: str) -> bool:
+    evidence, result = case.evidence, inside[0]
+    ops = (evidence.whole(clue.node) for clue in inside)
+    scatter = next((op for op in ops if naming.op_name(op).startswith("scatter")), None)
+    if scatter is None or evidence.stats(evidence.trace.node(scatter.args[-1])).inf:
+        return False  # The segment may hold only masked values.
+    value = naming.figure(evidence, result.element)
     case.origin, case.trouble = result, Trouble("empty-segment", result.node)
     case.blame(result, Cause.ALL_MASKED, "an empty segment")
-    case.what = f"{function} gave {value}"
-    case.because.append(f"segment {segment} is empty")
-    case.say(result, f"No id is {segment}.", f"For an empty segment, {function} gives {value}.")
+    case.what = f"{function} gave {value}{naming.at(result.element.at)}"
+    case.because.append("that segment is empty")
+    case.say(
+        result, "No id points to that segment.", f"For an empty one, {function} gives {value}."
+    )
+    return True
 
 
 def _refusal(case: Case, result: Clue, function: str) -> None:
@@ -108,7 +117,7 @@ def _is_inside(clue: Clue, call: Clue) -> bool:
 
 
 def _tested(case: Case, choices: Sequence[Clue]) -> list[Element]:
-    """The elements from outside a function that the conditions of its choices read, or their sums."""
+    """The arguments' elements that the conditions of a function's choices read, or their sums."""
     evidence, found = case.evidence, list[Element]()
     pending = [evidence.operands(clue.element)[0] for clue in reversed(choices)]
     for element in pending:  # It grows as it is read: a breadth-first search.

@@ -85,12 +85,19 @@ def _as_written(case: Case, mask: Node) -> Node:
     written = case.recording.written
     while has(mask.op, Trait.CAST | Trait.IDENTITY) or mask.op in ("broadcast_to", "reshape"):
         # JAX adds the axes that a mask lacks by a step of the op that reads it.
-        is_implied = all(written[id].source == mask.source for id in written.users[mask.id])
-        if not is_implied if mask.op == "reshape" else naming.quote(case.recording, mask):
+        is_own = mask.op == "reshape" and not _is_implied(written, mask)
+        if is_own or (mask.op != "reshape" and naming.quote(case.recording, mask)):
             break
         mask = written[mask.args[0]]
     promoted = mask.op == "astype" and (mask.source is None or mask.source.via != "astype")
+    # A cast may also be the last step of a function such as `jnp.tri`.
+    promoted = promoted and (case.dialect != "jax" or _is_implied(written, mask))
     return written[mask.args[0]] if promoted else mask
+
+
+def _is_implied(graph: Graph, node: Node) -> bool:
+    """Whether a node is a step of the op that reads it."""
+    return all(graph[id].source == node.source for id in graph.users[node.id])
 
 
 def _guarded(case: Case, mask: Node | None, safe: float, reader: Node) -> Expression:

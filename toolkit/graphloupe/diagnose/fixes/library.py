@@ -18,6 +18,7 @@ from graphloupe.diagnose.fixes.editing import (
     retyping,
     users,
 )
+from graphloupe.diagnose.fixes.positive import for_every_reader
 from graphloupe.diagnose.fixes.rewording import NORMALISER, part_for
 from graphloupe.diagnose.fixes.syntax import Site, site_of
 from graphloupe.diagnose.wording.printing import code, typed
@@ -25,7 +26,7 @@ from graphloupe.record.diagnosis import Cause, Fix
 from graphloupe.record.edits import Named, X, apply
 from graphloupe.record.graph import Node, topological
 
-_LOGARITHMS = {name: f"log{name}" for name in ("pdf", "pmf", "cdf", "sf")} | {"ndtr": "log_ndtr"}
+_HAVE_LOGARITHMS = ("pdf", "pmf", "cdf", "sf")
 _MARGIN = 1e-6
 _REMEDIES = {
     "logsumexp": "Keep b positive, or pass return_sign=True, and use the sign beside the result.",
@@ -73,9 +74,7 @@ def _positive_parameter(case: Case, density: Site) -> Iterator[Proposal]:
     if part is None or part.code is density.operands[0] or evidence.value(argument) > 0:
         return
     if math.isnan(evidence.value(case.origin.element)) and _is_learnt(case, node):
-        made = part.definition() or part
-        positive = code(apply("softplus", X), case.dialect, made.text)
-        yield retyping(case, made, positive, ": nothing else keeps it positive", changes_maths=True)
+        yield from for_every_reader(case, density, part)
 
 
 def _is_learnt(case: Case, node: Node) -> bool:
@@ -94,11 +93,10 @@ def _own_logarithm(case: Case, logarithm: Site) -> Iterator[Proposal]:
     """Write log(norm.cdf(z)) as norm.logcdf(z), which does not underflow."""
     argument = logarithm.at(logarithm.operands[0])
     made = argument.definition() or argument
-    if isinstance(made.code, ast.Call) and (name := _LOGARITHMS.get(made.callee or "")):
-        function = made.text_of(made.code.func)
-        owner = function.rpartition(".")[0] or "jax.scipy.special" * (name == "log_ndtr")
-        if owner:
-            yield retyping(case, logarithm, f"{owner}.{name}{made.text.removeprefix(function)}")
+    match made.code:
+        case ast.Call(ast.Attribute(owner, name) as function) if name in _HAVE_LOGARITHMS:
+            arguments = made.text.removeprefix(made.text_of(function))
+            yield retyping(case, logarithm, f"{made.text_of(owner)}.log{name}{arguments}")
 
 
 def _floored_count(case: Case, mean: Site) -> Proposal:
@@ -124,11 +122,6 @@ def library_advice(case: Case) -> list[Fix]:
         )
     elif trouble and trouble.kind == "refused":
         text = _REMEDIES[trouble.facts["function"]]
-    elif source.via == "corrcoef" and Cause.DIVISION_BY_ZERO in case.causes:
-        text = (
-            "Skip a batch in which a series is constant, or divide the covariance by "
-            "jnp.sqrt(a.var() * b.var() + 1e-12) yourself."
-        )
     elif Cause.ALL_MASKED in case.causes and NORMALISER.fullmatch(source.via or ""):
         text = (
             f"Leave one element unmasked in each group that {source.via} normalises, as in "

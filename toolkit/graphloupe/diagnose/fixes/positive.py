@@ -54,7 +54,7 @@ def made_positive(case: Case, node: Node, position: int) -> Iterator[Proposal]:
     if not passed and (found := typed_operand(case.recording, node, position)):
         passed = [found]
     for site, part in passed:
-        yield from _for_every_reader(case, site, part)
+        yield from for_every_reader(case, site, part)
 
 
 def _scaled_operand(graph: Graph, node: Node) -> int | None:
@@ -101,7 +101,7 @@ def _parameters_of_distribution(
     ]
 
 
-def _for_every_reader(case: Case, site: Site, part: Site) -> Iterator[Proposal]:
+def for_every_reader(case: Case, site: Site, part: Site) -> Iterator[Proposal]:
     if isinstance(part.code, ast.Name) and part.assignments(part.text):
         yield from at_its_source(case, part, _POSITIVE, _PURPOSE)
     elif len(readings := part.readings()) > 1:
