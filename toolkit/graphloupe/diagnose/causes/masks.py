@@ -49,7 +49,7 @@ def masking(evidence: Evidence, element: Element) -> Masking | None:
             return Masking(path, False) if weights or value == -math.inf else None
         # A mask made by arithmetic, such as `same − eye`, has no one condition behind it.
         made = value == 0 and node.op in ("subtract", "add", "multiply", "scatter_set")
-        if made and _is_indicator(evidence, node):
+        if made and is_indicator(evidence, node):
             return Masking(path, False)
         if node.op == "where" and _chose_fill(evidence, here):
             path.append(evidence.operands(here)[0])
@@ -140,7 +140,7 @@ def _is_binary(evidence: Evidence, node: Node) -> bool:
     return {stats.min, stats.max} <= {0, 1} and bool(np.isin(value.numpy(), (0, 1)).all())
 
 
-def _is_indicator(evidence: Evidence, node: Node) -> bool:
+def is_indicator(evidence: Evidence, node: Node) -> bool:
     """Whether a tensor holds only 0s and 1s because it is put together from masks."""
     pending, seen, masks = [node], {node.id}, 0
     while pending:
@@ -186,7 +186,7 @@ def is_count(evidence: Evidence, node: Node) -> bool:
     if node.op != "sum":
         return False
     terms = evidence.trace.node(evidence.recording.resolve(node.args[0]))
-    return terms.id in evidence.graph and _is_indicator(evidence, terms)
+    return terms.id in evidence.graph and is_indicator(evidence, terms)
 
 
 def _unmoved(graph: Graph, id: int) -> Node:

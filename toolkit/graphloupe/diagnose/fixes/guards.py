@@ -10,6 +10,7 @@ from functools import partial
 from itertools import pairwise
 
 from graphloupe.diagnose.causes.case import Case
+from graphloupe.diagnose.causes.masks import is_indicator
 from graphloupe.diagnose.fixes.editing import (
     Proposal,
     around_operand,
@@ -85,8 +86,12 @@ def _as_written(case: Case, mask: Node) -> Node:
     written = case.recording.written
     while has(mask.op, Trait.CAST | Trait.IDENTITY) or mask.op in ("broadcast_to", "reshape"):
         # JAX adds the axes that a mask lacks by a step of the op that reads it.
-        is_own = mask.op == "reshape" and not _is_implied(written, mask)
-        if is_own or (mask.op != "reshape" and naming.quote(case.recording, mask)):
+        if mask.op == "reshape":
+            if not (_is_implied(written, mask) and is_native(case)):
+                break
+            if not is_indicator(case.evidence, mask):  # A factor may be 0 by chance.
+                break
+        elif naming.quote(case.recording, mask):
             break
         mask = written[mask.args[0]]
     promoted = mask.op == "astype" and (mask.source is None or mask.source.via != "astype")
