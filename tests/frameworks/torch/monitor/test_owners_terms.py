@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import weakref
 
 import numpy as np
@@ -135,6 +136,60 @@ def test_data_that_only_a_finished_function_held_is_named_as_its_line_names_it(n
         LOSSES[name](net(torch.ones(2, 3))[:, 0], torch.from_numpy(np.array([1.0, 0.0]))).backward()
 
     assert f"{name}[1] is 0" in failure_of("monitor", step).diagnosis.headline
+
+
+def test_a_number_beside_a_tensor_does_not_lend_it_its_name():
+    net = nn.Linear(3, 1)
+
+    def loss_of(guess, price, scale):
+        return (guess / (scale * price)).sum()
+
+    def step():
+        loss_of(net(torch.ones(3)), torch.from_numpy(np.zeros(1)), 2.0).backward()
+
+    assert "scale[0]" not in str(failure_of("monitor", step))
+
+
+def test_a_variable_is_changed_wherever_a_finished_function_read_it():
+    torch.manual_seed(0)
+    net, x = nn.Linear(3, 2), torch.randn(16, 3) * 3
+
+    def nll(mean, variance):
+        return torch.log(2 * math.pi * variance) + mean**2 / variance
+
+    def step():
+        nll(*net(x).chunk(2, -1)).mean().backward()
+
+    first = failure_of("monitor", step).diagnosis.fixes[0]
+    assert first.verified and "softplus(variance)" in first.text
+
+
+def test_an_argument_of_a_constructor_that_raised_is_mended():
+    net, x = nn.Linear(3, 3), torch.ones(3)
+    nn.init.zeros_(net.weight), nn.init.ones_(net.bias)
+    with gl.monitor(), pytest.raises(torch.linalg.LinAlgError) as caught:
+        factor = net(x)[:, None]
+        D.MultivariateNormal(x, factor @ factor.mT, validate_args=False)
+    assert "✓ tried" in caught.value.__notes__[0] and "torch.eye(3)" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("earlier_leaves", [0, 100])
+def test_a_gradient_penalty_is_diagnosed(earlier_leaves):
+    critic = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 1))
+    nn.init.constant_(critic[0].bias, -9)
+    real, fake = torch.rand(2, 5, 3)
+
+    def step():
+        for _ in range(earlier_leaves):
+            (real + 1).requires_grad_()
+        distance = critic(fake).mean() - critic(real).mean()
+        between = (0.3 * real + 0.7 * fake).requires_grad_()
+        [slope] = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
+        penalty = (slope.square().sum(1).sqrt() - 1).square().mean()
+        (distance + penalty).backward()
+
+    diagnosis = failure_of("monitor", step).diagnosis
+    assert "penalty = " in diagnosis.source.text and diagnosis.fixes[0].verified
 
 
 def in_place(weight, change):

@@ -15,7 +15,7 @@ import torch
 
 from graphloupe.frameworks.torch import nests
 from graphloupe.frameworks.torch.monitor.actions import Action, Given, Operand
-from graphloupe.record.edits import extent_of
+from graphloupe.record.edits import Retyped, extent_of
 
 _VARIABLE = re.compile(r"\w+(\.\w+|\[[\w']+\])*")
 
@@ -35,6 +35,34 @@ def expression_at(code: CodeType, offset: int) -> Expression | None:
     # A method on a later line than its owner is reported from its own name on.
     methods = [each for each in found if isinstance(each.node, ast.Call)]
     return next(iter(exact or methods[-1:]), None)
+
+
+def narrowed(change: Retyped) -> Retyped:
+    """A change to one computed argument of a constructor, as a change to that argument alone.
+
+    No op gives what a constructor makes, but one gives the argument.
+    """
+    ends_there = _expressions("".join(linecache.getlines(change.source.file)))
+    nodes = [each.node for each in ends_there.get(change.extent[2:], [])]
+    old = next((each for each in nodes if extent_of(each) == change.extent), None)
+    if not (isinstance(old, ast.Call) and ast.unparse(old.func).split(".")[-1][:1].isupper()):
+        return change
+    new = ast.parse(f"({change.text})", mode="eval").body
+    if not isinstance(new, ast.Call) or _outline(new) != _outline(old):
+        return change
+    pairs = zip(_arguments(old), _arguments(new), strict=True)
+    match [(a, b) for a, b in pairs if ast.dump(a) != ast.dump(b)]:
+        case [(ast.BinOp() | ast.Call() as part, text)]:
+            return Retyped(change.source, extent_of(part), ast.unparse(text))
+    return change
+
+
+def _outline(call: ast.Call) -> tuple[Any, ...]:
+    return ast.dump(call.func), len(call.args), [each.arg for each in call.keywords]
+
+
+def _arguments(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(each.value for each in call.keywords)]
 
 
 @functools.lru_cache(16)
@@ -81,12 +109,13 @@ def operands_of(
     """The value of each operand of an expression, by its text."""
     pairs: list[tuple[ast.expr, Any]] = []
     match node:
-        case ast.BinOp(left, _, right) if len(args) == 2:
-            reflected = getattr(action.function, "__name__", "").startswith("__r")
-            if not isinstance(args[1], torch.Tensor | Operand):
-                number_first = isinstance(left, ast.Constant) or ast.unparse(right) in known
-                reflected |= number_first and ast.unparse(left) not in known
-            pairs = list(zip((right, left) if reflected else (left, right), args, strict=True))
+        case ast.BinOp(left, operator, right) if len(args) == 2:
+            sides = [left, right]
+            if getattr(action.function, "__name__", "").startswith("__r"):
+                sides.reverse()
+            elif isinstance(operator, ast.Add | ast.Mult) and not _is_tensor(args[1]):
+                sides = _tensor_first(left, right, known)
+            pairs = list(zip(sides, args, strict=False))
         case ast.UnaryOp(_, operand) | ast.Subscript(operand) | ast.Attribute(operand):
             pairs = [(operand, args[0])]
         case ast.Compare(left):
@@ -99,6 +128,22 @@ def operands_of(
             pairs += [(function, action.function)] if action.is_unit else []
     spelt_out = (ast.Constant, ast.Starred)
     return {ast.unparse(part): value for part, value in pairs if not isinstance(part, spelt_out)}
+
+
+def _tensor_first(left: ast.expr, right: ast.expr, known: Mapping[str, Any]) -> list[ast.expr]:
+    """The sides of a tensor's sum or product with a number, which is one op in either order.
+
+    It is empty if nothing shows which side the tensor is.
+    """
+    for tensor, number in ((left, right), (right, left)):
+        names = {each.id for each in ast.walk(number) if isinstance(each, ast.Name)}
+        if _is_tensor(known.get(ast.unparse(tensor))) or names <= {"math", "np"}:
+            return [tensor, number]
+    return []
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | Operand)
 
 
 def _is_method(function: Callable[..., Any]) -> bool:

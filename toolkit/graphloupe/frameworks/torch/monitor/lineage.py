@@ -29,6 +29,7 @@ from graphloupe.frameworks.torch.monitor.hand_writes import HandWrites
 from graphloupe.frameworks.torch.monitor.line_variables import NotKeptError, variables_at
 
 _MOST_LOOSE_OPS = 512
+_MOST_LEAVES = 64
 _MOST_WRITES = 4096
 _LARGEST_COPY = 1 << 20
 _OLDEST = 4
@@ -75,7 +76,7 @@ class Lineage:
         self._attached: dict[int, _Entry] = {}
         self._loose: dict[int, _Entry] = {}
         """Tensors with no autograd graph. Nothing bounds a chain of these, so it is often cut."""
-        self._loose_ops = 0
+        self._loose_ops = self._leaves = 0
         self._units: deque[Action] = deque(maxlen=16)
         self._read: dict[int, list[Given]] = {}
         """The operands that stand for each tensor from outside, by its id."""
@@ -221,6 +222,7 @@ class Lineage:
             if isinstance(first, torch.Tensor) and not self._is_gradient(first):
                 self._remember(first, action, "")
                 self._pass_write_to_base(first, action)
+                self._count_leaf(first)
         elif isinstance(result, torch.Tensor):
             if result is not first:
                 self._remember(result, action, "")
@@ -231,6 +233,13 @@ class Lineage:
         self._loose_ops += 1
         if self._loose_ops > _MOST_LOOSE_OPS:
             self._forget_loose()
+
+    def _count_leaf(self, tensor: Any) -> None:
+        """Past a few, a tensor that has just come to need a gradient counts as from outside."""
+        if tensor.requires_grad and tensor.is_leaf:
+            self._leaves += 1
+            if self._leaves > _MOST_LEAVES:
+                self._loose.pop(id(tensor), None)
 
     def _pass_write_to_base(self, view: Any, write: Action) -> None:
         base = compat.base_of(view)
@@ -293,7 +302,10 @@ class Lineage:
         table[key] = _Entry(weakref.ref(tensor, forget), made, compat.version(tensor))
 
     def _forget_loose(self) -> None:
-        self._loose.clear()
+        """A leaf that needs a gradient stays, or `autograd.grad` would be asked for another's."""
+        for key, entry in list(self._loose.items()):
+            if (tensor := entry.tensor()) is None or not tensor.requires_grad:
+                self._loose.pop(key, None)
         self._units.clear()
         self._read.clear()
         self._loose_ops = 0
@@ -308,7 +320,9 @@ class Lineage:
             action = entry.made.action
             if action in spent or action.oldest_call < self.calls - _OLDEST:
                 self._attached.pop(key, None)
+        self._loose.clear()
         self._forget_loose()
+        self._leaves = 0
         self._hand_writes.forget()
         self._line = None, {}
         self._gradients, self.gradient_writes, self._transforms = gradients, [], {}

@@ -20,7 +20,12 @@ import torch
 from graphloupe.frameworks.common.retyping import Retyping
 from graphloupe.frameworks.torch.monitor.actions import Action
 from graphloupe.frameworks.torch.monitor.copies import same_bits
-from graphloupe.frameworks.torch.monitor.expressions import expression_at, is_all_of, operands_of
+from graphloupe.frameworks.torch.monitor.expressions import (
+    expression_at,
+    is_all_of,
+    narrowed,
+    operands_of,
+)
 from graphloupe.frameworks.torch.monitor.line_variables import is_constant
 from graphloupe.frameworks.torch.trace.observer import plainly
 from graphloupe.record.edits import Retyped, extent_of
@@ -32,6 +37,7 @@ class TapedLines:
 
     def __init__(self, retyping: Retyping) -> None:
         self._retyping = retyping
+        self._changes = {narrowed(each): each for each in retyping.changes}
         self._values: dict[CodeType, dict[str, Any]] = {}
         self._modules: dict[CodeType, dict[str, Any]] = {}
         """The results of module calls, by their text. No module is to run a second time."""
@@ -52,7 +58,7 @@ class TapedLines:
                 if changes := self._changes_to(code, [node, *_plain_parts(node)]):
                     value = known[ast.unparse(node)] = self._evaluated(node, changes, code, known)
                     self._made_by_ops.update(changes)
-                    self._retyping.unused.difference_update(changes)
+                    self._retyping.unused -= {self._changes[each] for each in changes}
                 elif action.is_unit:
                     self._modules.setdefault(code, {})[ast.unparse(node)] = value
             known |= _assigned(target, value)
@@ -75,12 +81,12 @@ class TapedLines:
             raise UnavailableError(f"{changes[0].source.place} could not be repeated by itself.")
         value = known[ast.unparse(node)] = self._evaluated(node, changes, code, given)
         known |= _assigned(target, value)
-        self._retyping.unused.difference_update(changes)
+        self._retyping.unused -= {self._changes[each] for each in changes}
         return value
 
     def _changes_to(self, code: CodeType, parts: Iterable[ast.AST]) -> list[Retyped]:
         extents = {extent_of(each) for each in parts if isinstance(each, ast.expr)}
-        in_file = (each for each in self._retyping.changes if each.source.file == code.co_filename)
+        in_file = (each for each in self._changes if each.source.file == code.co_filename)
         return [each for each in in_file if each.extent in extents]
 
     def _evaluated(
@@ -91,7 +97,7 @@ class TapedLines:
         known: Mapping[str, Any],
     ) -> Any:
         """The value of an expression, with these changes to it or to its parts."""
-        place = next(c.source.place for c in self._retyping.changes if _is_near(c, code, node))
+        place = next(c.source.place for c in self._changes if _is_near(c, code, node))
         filling = _Filling(known)
         tree = ast.Expression(filling.visit(_Splicing(changes).visit(copy.deepcopy(node))))
         names = {**self._retyping.names, **filling.values}
