@@ -265,7 +265,8 @@ def _lost_updates(trace: Trace, survey: _Survey) -> Iterator[Finding]:
         if 2 * lost.sum() > meant.sum():
             node, at = trace.graph[id], element_at(trace.graph[id], int(np.argmax(lost))).at
             name = naming.call(trace.recording, trace.node(target))
-            share = f" in {int(lost.sum()):,} of {int(meant.sum()):,} elements" * (lost.size > 1)
+            counts = f" in {int(lost.sum()):,} of {int(meant.sum()):,} elements"
+            share = counts if lost.size > 1 else ""
             message = (
                 f"the update of {name} is rounded away{share}: {number(old[at])} + "
                 f"{number(true[at] - old[at])} is still {number(old[at])} in {node.dtype}. "

@@ -87,7 +87,8 @@ def evaluate_fragment(
         if node.op not in ("input", "shared", "grad")
     }
     outside = [id for node in nodes.values() for id in node.args if id not in nodes]
-    outside += [root] * (root not in nodes)
+    if root not in nodes:
+        outside.append(root)
     table = {id: trace.node(id) for id in outside} | nodes
     given = {id: fetched(trace, id).numpy() for id in outside}
     return interpret(ordered_graph(table, [root]), given, [root], evaluator)[0]

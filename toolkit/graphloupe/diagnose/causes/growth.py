@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -114,7 +114,8 @@ def _trail(case: Case, start: Clue, *, small: bool = False) -> tuple[list[Clue],
         node, size = evidence.node(element), abs(evidence.value(element))
         if node.op == "constant" and not node.shape:
             # A loop's own factor can outweigh its value early on. The value is the one to follow.
-            others = [each for each in evidence.operands(trail[-1].element) if each != element]
+            operands = evidence.terms(trail[-1].element).elements(np.isfinite, 1)
+            others = [each for each in operands if each != element]
             looping = [each for each in others if evidence.node(each).source in sources]
             if looping and evidence.node(looping[0]).args:
                 element, node = looping[0], evidence.node(looping[0])
@@ -145,7 +146,7 @@ def _estimate_root(case: Case, last: Clue) -> None:
 def _fold(case: Case, trail: Sequence[Clue]) -> bool:
     """Say of a long repetitive trail how fast it grew."""
     evidence = case.evidence
-    gains: Counter[tuple[object, str]] = Counter()
+    gains: defaultdict[tuple[object, str], float] = defaultdict(float)
     sizes = [max(abs(evidence.value(clue.element)), 1e-300) for clue in trail]
     if not math.isfinite(sizes[0]):
         sizes[0] = float(min(abs(evidence.exact(trail[0].element)), 1e308))
@@ -153,20 +154,21 @@ def _fold(case: Case, trail: Sequence[Clue]) -> bool:
     for at, clue in enumerate(trail[:-1]):
         key = (clue.node.source, clue.node.op)
         members.setdefault(key, []).append(at)
-        gains[key] += math.log(sizes[at] or 1e-300) - math.log(sizes[at + 1])  # type: ignore[assignment]
-    repeated = [key for key, _ in gains.most_common() if len(members[key]) >= _SHORTEST_FOLD]
-    if not repeated or not gains[repeated[0]] > 0:
+        gains[key] += math.log(sizes[at] or 1e-300) - math.log(sizes[at + 1])
+    repeated = (key for key in gains if len(members[key]) >= _SHORTEST_FOLD)
+    steepest = max(repeated, key=gains.__getitem__, default=None)
+    if steepest is None or not gains[steepest] > 0:
         return False
-    places = members[repeated[0]]
-    first, last, count = places[0], places[-1] + 1, len(places)
+    repeats = members[steepest]
+    first, last, count = repeats[0], repeats[-1] + 1, len(repeats)
     node = trail[first].node
     rate = math.exp(min((math.log(sizes[first]) - math.log(sizes[last])) / count, 700))
     noun = "product" if node.op in ("multiply", "matmul") else naming.noun(node)
     where = f" on {naming.place(node.source, node.source)}" if node.source else ""
-    if weight := _common_weight(evidence, [trail[at].node for at in (places[0], places[-1])]):
+    if weight := _common_weight(evidence, [trail[at].node for at in (repeats[0], repeats[-1])]):
         where = f" with {case.call(weight)}"
         case.trouble = case.trouble or Trouble("repeated-factor", weight)
-    steps = [math.log(sizes[a]) - math.log(sizes[b]) for a, b in itertools.pairwise(places)]
+    steps = [math.log(sizes[a]) - math.log(sizes[b]) for a, b in itertools.pairwise(repeats)]
     steady = statistics.pstdev(steps) <= max(abs(statistics.fmean(steps)), 0.1)
     how = f"about {number(rate, 2)}× in each of" if steady else "ever faster through"
     phrase = f"grew {how} {counted(count, noun)}{where}"
@@ -204,7 +206,8 @@ def _name_the_root(case: Case, trail: Sequence[Clue], small: bool) -> None:
             case.state_value(clue)
             break
     if (raised := next((clue for clue in trail[1:] if clue.node.op == "exp"), None)) and not small:
-        formula, value = (say(evidence, raised.element) for say in (naming.formula, naming.figure))
+        formula = naming.formula(evidence, raised.element)
+        value = naming.figure(evidence, raised.element)
         case.say(raised, f"{case.call(raised)} made it huge.", f"{formula} = {value}.")
         if Cause.OVERFLOW in trail[0].causes:
             case.because.append(f"it grew from {formula}")

@@ -44,6 +44,7 @@ from graphloupe.ir.op import OPS, Hazard
 from graphloupe.record.diagnosis import Cause, lost_literal
 from graphloupe.record.graph import Node, topological
 from graphloupe.record.notation import brackets, counted, float_limits, is_float, number
+from graphloupe.record.traits import Trait, has
 
 _DIVISIONS = ("divide", "floor_divide", "remainder")
 _SHORT_TRAIL = 8
@@ -293,7 +294,12 @@ def _negative_factor(case: Case, clue: Clue) -> Clue | None:
 
 def _may_be_negative(evidence: Evidence, operand: Operand) -> bool:
     """Whether any element of an operand's tensor is below 0."""
-    return bool(len(operand.values)) and (evidence.tensor(operand.node.id).stats().min or 0) < 0
+    if not len(operand.values):
+        return False
+    source = through_copies(evidence, operand.element())
+    if (node := evidence.node(source)).op == "constant":
+        return evidence.value(source) < 0
+    return (evidence.stats(node).min or 0) < 0
 
 
 def _singular_gradient(case: Case, clue: Clue) -> None:
@@ -324,7 +330,8 @@ def _singular_gradient(case: Case, clue: Clue) -> None:
         # A JAX step need not return its loss, which is then no symptom though it is not finite.
         is_hidden = all(evidence.stats(each).finite for each in scalars if each.args)
         case.what = what + (HIDDEN if is_hidden else ", and spoils the gradient")
-    if shown and evidence.opened and len(forward.args) == 1 and not case.because:
+    is_unary = len(forward.args) == 1 and has(forward.op, Trait.ELEMENTWISE)
+    if shown and evidence.opened and is_unary and not case.because:
         with case.digging():
             argument = case.add(evidence.operands(at)[0], clue)
             if naming.quote(case.recording, argument.node):
@@ -338,12 +345,12 @@ def _overflowed(evidence: Evidence, clue: Clue) -> bool:
     largest = float_limits(dtype)[2]
     if not abs(evidence.exact(clue.element)) < largest * (1 - 1e-5):
         return any(len(operand.values) for operand in terms.operands)
-    sizes = [np.abs(operand.values) for operand in terms.operands]
+    sizes = np.abs(terms.summands())
     with np.errstate(all="ignore"):
         if terms.how == "multiply":
-            bound = np.prod(np.maximum(sizes[0], 1))
+            bound = np.prod(np.maximum(sizes, 1))
         elif terms.how in ("add", "dot"):
-            bound = np.sum(sizes[0] * sizes[1] if terms.how == "dot" else np.concatenate(sizes))
+            bound = np.sum(sizes)
         else:
             return False
     return bool(bound >= float_limits(compute_dtype(dtype))[2] * 0.99)

@@ -207,7 +207,7 @@ def _blame(case: Case, clue: Clue, op: Node, tests: Sequence[_Test]) -> _Flaw | 
         operand = case.evidence.native.node(op.args[position])
         noise = 4 * math.sqrt(max(matrix.shape)) * epsilon(operand.dtype)
         if flaw := next(filter(None, (test(matrix, noise) for test in tests)), None):
-            precision = f" in {operand.dtype}" * (Cause.ROUNDING in flaw.causes)
+            precision = f" in {operand.dtype}" if Cause.ROUNDING in flaw.causes else ""
             fact = f"{naming.indexed(_name(case, op, operand), batch)} {flaw.state}{precision}"
             corner = Element(operand.id, batch + (0,) * (len(operand.shape) - len(batch)))
             case.trouble = Trouble(flaw.kind, op, position, {"batch": batch})

@@ -6,13 +6,13 @@ import numpy as np
 
 from graphloupe.diagnose.causes.case import Case, Clue
 from graphloupe.diagnose.causes.growth import follow_size
-from graphloupe.diagnose.search.evidence import Element, Evidence, Terms, spread
+from graphloupe.diagnose.search.evidence import Element, Evidence, spread
 from graphloupe.diagnose.search.shadow import Real, as_decimal, real, reals
 from graphloupe.diagnose.wording import naming
 from graphloupe.ir.op import OPS
 from graphloupe.ops.primitives.elementwise import Elementwise
 from graphloupe.record.diagnosis import Cause, lost_literal
-from graphloupe.record.notation import Array, epsilon, is_float, number
+from graphloupe.record.notation import epsilon, is_float, number
 from graphloupe.record.traits import Trait, has
 
 _DEEPEST = 200
@@ -59,7 +59,8 @@ def _check_saturation(case: Case, start: Clue) -> bool:
     found = [path for side in sides if (path := _to_saturation(evidence, side))]
     if len(found) != 1:  # Two sides that both saturate may well be truly equal.
         return False
-    clue = case.extend(found[0][not difference :], start)
+    [path] = found
+    clue = case.extend(path if difference else path[1:], start)
     formula, value = naming.formula(evidence, clue.element), naming.figure(evidence, clue.element)
     case.blame(clue, Cause.ROUNDING, f"{formula} → {value}")
     follow_size(case, clue)
@@ -95,7 +96,7 @@ def _to_saturation(evidence: Evidence, element: Element) -> list[Element]:
 def _saturates(evidence: Evidence, element: Element) -> bool:
     terms, op = evidence.terms(element), OPS[evidence.node(element).op]
     if _is_sum(evidence, element) and terms.how != "dot":
-        sizes = np.abs(np.concatenate([[], *(operand.values for operand in terms.operands)]))
+        sizes = np.abs(terms.summands())
         if not len(sizes) or abs(evidence.exact(element)) != sizes.max():
             return False
         zeros = terms.elements(lambda values: values == 0, 4)
@@ -116,18 +117,12 @@ def _scale(evidence: Evidence, element: Element) -> float:
     terms = evidence.terms(element)
     if not _is_sum(evidence, element):
         return 0.0
-    return float(
-        np.max(np.abs(_summands(terms, [each.values for each in terms.operands])), initial=0)
-    )
+    return float(np.max(np.abs(terms.summands()), initial=0))
 
 
 def _is_sum(evidence: Evidence, element: Element) -> bool:
     op = evidence.node(element).op
     return has(op, Trait.SUM) or evidence.terms(element).how in ("add", "dot")
-
-
-def _summands(terms: Terms, values: list[Array]) -> Array:
-    return values[0] * values[1] if terms.how == "dot" else np.concatenate([[], *values])
 
 
 def _locate(case: Case, start: Clue, true: Real) -> None:

@@ -221,7 +221,7 @@ def _named_values(side: Side) -> dict[int, list[str]]:
     for node in side.nodes:
         labelled = node.name and side.trace.compiler is not None and not is_leaf(node)
         paths = [path for path in outputs.get(node.id, []) if "->" not in path]  # JAX's einsum.
-        names = [str(node.name)] * bool(labelled) + paths
+        names = [str(node.name), *paths] if labelled else paths
         if names and math.prod(node.shape) and node.id not in side.weights:
             found[node.id] = names
     return found

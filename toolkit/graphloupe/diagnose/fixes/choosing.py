@@ -207,7 +207,9 @@ class _Search:
         """Proposals for the fault that is left once `parts` have been tried, and so on."""
         left = self._trials.remaining(_joined(parts), mended) if len(parts) < _MOST_FAULTS else []
         for case in left[:1]:
-            if len(parts) == 1:
+            # If a widened result does not fit where it is cast back, nothing has been gained.
+            is_cast_back = case.origin.node.op == "astype" and case.origin.node.phase == "backward"
+            if len(parts) == 1 and not is_cast_back:
                 outcome = f"{MENDS}, but then {case.described().headline}"
                 self._partial.append(parts[0].fix(False, outcome))
             for proposal in self._first_proposals(case):

@@ -48,8 +48,9 @@ def wider_dtype(case: Case) -> Iterator[Proposal]:
         how = ""
         if dialect == "torch":  # An optimizer that has taken a step keeps its half-precision state.
             how = ": call model.float() before you make the optimizer"
-            halves = [n.name for n in written.nodes if n.op == "input" and is_half(n.dtype)]
-            how += f", and pass {listed(list(map(str, halves)), 3)} in float32" if halves else ""
+            halves = [node.label for node in written.nodes if node.is_data and is_half(node.dtype)]
+            passed = listed(halves, 3) if halves else "any float inputs"
+            how += f", and pass {passed} in float32"
         else:
             how = ": make them so before you call the optimizer's init"
         text = f"Keep the parameters, and so the optimizer's state, in float32{how}."

@@ -67,6 +67,12 @@ class Terms(NamedTuple):
     how: str
     operands: Sequence[Operand]
 
+    def summands(self) -> Array:
+        """The products of a dot product; for any other op, all its operands' values."""
+        values = [operand.values for operand in self.operands]
+        with np.errstate(all="ignore"):
+            return values[0] * values[1] if self.how == "dot" else np.concatenate([[], *values])
+
     def elements(self, wanted: Any, most: int) -> list[Element]:
         """Up to `most` elements of each operand whose values pass the test, spread evenly."""
         return [

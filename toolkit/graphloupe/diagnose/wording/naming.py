@@ -286,9 +286,7 @@ def formula(evidence: Evidence, element: Element, digits: int = 3) -> str:
         return op.formula.format(**dict(zip("xyz", figures, strict=False)))
     if terms.how == "opaque":
         return f"what {function_name(node)} gave"
-    values = [operand.values for operand in terms.operands]
-    with np.errstate(all="ignore"):
-        parts = values[0] * values[1] if terms.how == "dot" else np.concatenate([[], *values])
+    parts = terms.summands()
     if not len(parts):
         return f"the {noun(node)} of no elements"
     what = "sum" if terms.how == "dot" else noun(node)
@@ -322,7 +320,8 @@ def lines(sources: Sequence[Source]) -> str:
             runs.append([line])
     spans = ", ".join(f"{run[0]}–{run[-1]}" if run[1:] else str(run[0]) for run in runs)
     elsewhere = dict.fromkeys(source.place for source in sources if source.file != first.file)
-    return " and ".join([f"{first.unit}{'s' * (len(numbers) > 1)} {spans}", *elsewhere])
+    unit = f"{first.unit}s" if len(numbers) > 1 else first.unit
+    return " and ".join([f"{unit} {spans}", *elsewhere])
 
 
 def sentence(text: str) -> str:
