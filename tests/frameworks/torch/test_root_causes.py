@@ -95,6 +95,11 @@ def test_a_scaled_variance_is_named_and_made_positive(tmp_path):
     assert "add var = F.softplus(var)" in diagnosis.fixes[0].text
 
 
+def test_a_pooled_value_goes_by_the_users_variable(tmp_path):
+    program = training("pooled = F.avg_pool1d(z, 3, 1, 1)\nloss = pooled.log().mean()")
+    assert "because pooled[0, 0] is" in diagnosis_of(tmp_path, program).headline
+
+
 def test_a_zero_from_a_relu_is_called_a_zero(tmp_path):
     headline = diagnosis_of(tmp_path, training("loss = z.relu().log().mean()")).headline
     assert re.search(r"because z.relu\(\) at .* is 0.$", headline)

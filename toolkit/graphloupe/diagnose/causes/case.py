@@ -27,6 +27,7 @@ from graphloupe.record.traits import Trait, has
 
 HIDDEN = ", which a later op hides from the result but not from the gradient"
 _ENDS = "The evidence ends at"
+_INNER_STEP = re.compile(r"a constant|the [\w ]+ in [\w.]+")
 _LONG_NAME = 24
 _REFUSED = re.compile(r"the result of (\S*linalg\S+) became")
 """The title of what linear algebra raised in place of, which the user never saw."""
@@ -206,6 +207,14 @@ class Case:
         for operand in evidence.terms(clue.element).operands[:3]:
             if len(operand.values) == 1 and operand.node.op != "constant":
                 self.add(operand.element(), clue)
+
+    def as_the_user_sees(self, clue: Clue) -> Clue:
+        """For a step inside a library's function, the user's tensor that repeats it, if any."""
+        evidence, value = self.evidence, self.evidence.value(clue.element)
+        if not evidence.opened or not _INNER_STEP.fullmatch(self.call(clue)):
+            return clue
+        alike = takewhile(lambda each: evidence.value(each.element) == value, clue.ancestry())
+        return next((each for each in alike if naming.quote(self.recording, each.node)), clue)
 
     def _is_unnamed_copy(self, node: Node) -> bool:
         return has(node.op, Trait.LAYOUT) and not naming.quote(self.recording, node)

@@ -270,6 +270,7 @@ def _plain_value(case: Case, clue: Clue) -> None:
         given = named_operand(case, end) if end.node.op == "add" else variable_behind(case, end)
     if given is not None and evidence.value(given.element) * evidence.value(end.element) > 0:
         end = given
+    end = case.as_the_user_sees(end)
     if end.node.op != "constant" or end.node.shape:
         case.because.append(f"{case.element_name(end)} is {naming.figure(evidence, end.element)}")
         case.state_value(end, innocent=True)

@@ -81,9 +81,11 @@ def through_copies(evidence: Evidence, element: Element) -> Element:
 
 
 def copies_behind(evidence: Evidence, element: Element) -> list[Element]:
-    """An element and those that it repeats, back to the first that has a name of the user's."""
+    """An element and those that it repeats. In a framework's call, they end at one with a name."""
     path = [element]
-    while not evidence.node(path[-1]).name and (source := evidence.copied_from(path[-1])):
+    while not (evidence.opened and evidence.node(path[-1]).name):
+        if (source := evidence.copied_from(path[-1])) is None:
+            break
         path.append(source)
     return path
 

@@ -125,11 +125,8 @@ def _unindexed(case: Case, clue: Clue) -> bool:
 def _truly_zero(case: Case, clue: Clue) -> None:
     """Name a zero that precision does not explain; for the terms of a sum, name them all."""
     evidence = case.evidence
-    is_inner_step = clue.node.op == "foreign" and not naming.quote(case.recording, clue.node)
-    if is_inner_step or case.call(clue) == "a constant":  # What is made from it may have a name.
-        zeros = takewhile(lambda each: evidence.value(each.element) == 0, clue.ancestry())
-        named = (each for each in zeros if naming.quote(case.recording, each.node))
-        clue = next((each for each in named if evidence.opened), clue)
+    if clue.node.op in ("foreign", "constant"):
+        clue = case.as_the_user_sees(clue)
     above = [clue, *takewhile(lambda each: each is not case.origin, clue.ancestry()[1:])]
     folds = (at for at, each in enumerate(above) if at and _fold_name(evidence, each))
     at = next(folds, 0)
