@@ -70,3 +70,13 @@ def test_expm_gives_up_on_a_huge_matrix_as_the_diagnosis_says(tmp_path):
     assert "max_squarings" in diagnosis.headline
     matrix = np.array([[0, 1e8], [-1e8, 0]], "float32")
     assert np.isfinite(jax.scipy.linalg.expm(matrix, max_squarings=30)).all()
+
+
+def test_a_function_of_jax_that_two_lines_call_is_placed_on_each(tmp_path):
+    text = """
+    def step(x):
+        sound = jax.nn.log_softmax(x)
+        return sound + jax.nn.log_softmax(jnp.where(x > 9, x, -jnp.inf))
+    args = [jnp.ones(3)]
+    """
+    assert diagnosed(tmp_path, text).source.line == 4

@@ -233,6 +233,11 @@ def frames_of(equation: Any) -> list[tuple[CodeType, int]]:
     return [] if traceback is None else list(zip(*traceback.raw_frames(), strict=True))
 
 
+def traces_a_jit(code: CodeType) -> bool:
+    """Whether a frame begins a jaxpr that `jit` caches. JAX 0.7 keeps the stack beyond it too."""
+    return code.co_name == "_create_pjit_jaxpr"
+
+
 def traced_together(first: Any, second: Any) -> bool:
     """Whether one call in the user's program made both equations."""
     return first.source_info.traceback is second.source_info.traceback

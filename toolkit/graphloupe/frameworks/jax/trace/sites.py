@@ -16,7 +16,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from graphloupe.frameworks.common.code_names import NUMPY_NAMES
-from graphloupe.frameworks.jax.compat import file_of, frames_of, names_of, nested
+from graphloupe.frameworks.jax.compat import file_of, frames_of, names_of, nested, traces_a_jit
 from graphloupe.ir import provenance
 from graphloupe.ir.user_code import OURS, is_standard
 from graphloupe.record.source import Source
@@ -112,7 +112,7 @@ def site_of(equation: Any, outer: Site) -> Site:
             site = replace(site, backward=True)
         elif name == "jvp":
             site = replace(site, differentiated=True)
-    stage, layer, frames = None, None, frames_of(equation)
+    stage, layer, frames = None, None, _own_frames(equation)
     if methods := [frame for frame in reversed(frames) if _is_method(frame[0])]:
         site = replace(site, methods=(*site.methods, *methods))
     for code, offset in frames:
@@ -131,6 +131,17 @@ def site_of(equation: Any, outer: Site) -> Site:
     if stage and not site.differentiated and not site.updating:
         site = replace(site.within(stage), updating=True)
     return site
+
+
+def _own_frames(equation: Any) -> list[Frame]:
+    """Its stack, but not that of whichever line first called a library's jitted function."""
+    frames = frames_of(equation)
+    for depth, (code, _) in enumerate(frames):
+        if library_of(code.co_filename) is None:
+            break
+        if traces_a_jit(code):
+            return frames[:depth]
+    return frames
 
 
 @lru_cache(maxsize=8192)

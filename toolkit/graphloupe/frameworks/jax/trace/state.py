@@ -25,7 +25,7 @@ from graphloupe.frameworks.common.reachable import MOST_OBJECTS, Found, Reachabl
 from graphloupe.frameworks.common.slots import ABSENT, Slot
 from graphloupe.frameworks.common.variables import Variables
 from graphloupe.frameworks.jax.trace.fetching import JaxFetches, leaves_of
-from graphloupe.frameworks.jax.trace.stores import KINDS, Stores
+from graphloupe.frameworks.jax.trace.stores import Stores, is_store
 from graphloupe.monitor.host_state import GENERATORS, HostState
 
 _CLOSED = (sys.stdlib_module_names - {"types", "argparse", "collections", "abc"}) | {
@@ -82,7 +82,7 @@ class State(Reachable):
         if isinstance(thing, jax.stages.Wrapped) or hasattr(type(thing), "__graphloupe_look__"):
             return [(name, getattr(thing, "__wrapped__", None))]
         kind: type = type(thing)
-        if issubclass(kind, KINDS):
+        if is_store(kind):
             self._stores.append((name, thing))
         if kind is deque:
             self.queues.append(thing)

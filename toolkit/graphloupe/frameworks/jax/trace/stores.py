@@ -11,6 +11,7 @@ import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -21,12 +22,17 @@ from graphloupe.frameworks.common.interrupts import followed_by
 from graphloupe.frameworks.jax.trace.fetching import leaves_of
 from graphloupe.record.errors import UnavailableError
 
-KINDS = (list, deque, dict, set, io.IOBase)
+_CONTAINERS = (list, deque, dict, set)
 _MOST_ITEMS = 20_000
 """So many are copied before each call. Of the sequences beyond that, only the ends are."""
 _END = 256
 _TAKING = frozenset({"pop", "popleft", "popitem"})
 _DRAWING = frozenset({"sample", "choice", "choices", "integers", "randint", "randrange"})
+
+
+@lru_cache(1024)
+def is_store(kind: Any) -> bool:
+    return issubclass(kind, (*_CONTAINERS, io.IOBase))
 
 
 class Stores:
@@ -46,7 +52,7 @@ class Stores:
         self._contents: list[_Contents] = []
         room = _MOST_ITEMS
         for name, store in found:
-            if isinstance(store, io.IOBase):
+            if not isinstance(store, _CONTAINERS):
                 with suppress(OSError, ValueError):  # It is closed, a pipe, or being iterated.
                     self._files += [(store, store.tell())] if store.readable() else []
             else:
