@@ -100,6 +100,12 @@ def test_a_pooled_value_goes_by_the_users_variable(tmp_path):
     assert "because pooled[0, 0] is" in diagnosis_of(tmp_path, program).headline
 
 
+def test_a_division_in_place_names_its_two_sides(tmp_path):
+    body = "q = x.abs() * y[:, None]\nq *= 2\nq /= q.sum(1, True)\nloss = (z * q).mean()"
+    headline = diagnosis_of(tmp_path, training(body)).headline
+    assert " q was divided by 0 (q.sum(1, True))" in headline
+
+
 def test_a_zero_from_a_relu_is_called_a_zero(tmp_path):
     headline = diagnosis_of(tmp_path, training("loss = z.relu().log().mean()")).headline
     assert re.search(r"because z.relu\(\) at .* is 0.$", headline)
@@ -189,7 +195,7 @@ def test_a_bad_rate_leads_to_its_schedule(rate, value, how, tmp_path):
     diagnosis = diagnosis_of(tmp_path, program, how)
     assert diagnosis.headline.endswith(f"the lr of SGD was already {value}.")
     assert diagnosis.source.text == made
-    assert "the schedule of the LambdaLR" in diagnosis.fixes[0].text
+    assert "the schedule of LambdaLR" in diagnosis.fixes[0].text
 
 
 def test_a_zero_is_followed_through_a_reshape_and_a_sign(tmp_path):

@@ -180,7 +180,7 @@ def _bad_input(case: Case, clue: Clue) -> None:
     else:
         case.what = f"{element} was already {value} before the call"
     scheduler = clue.node.attrs.get("scheduler")
-    text = f"A {scheduler} sets it." if scheduler else _extent(case, clue).strip()
+    text = f"Its scheduler is {scheduler}." if scheduler else _extent(case, clue).strip()
     case.say(clue, f"{element} came in as {value}.", text)
 
 

@@ -83,12 +83,13 @@ def _initialisation(case: Case) -> str | None:
         return f"Fill the unused part of {case.call(case.origin)} with zeros when you make it."
     if case.origin.node.given and case.call(case.origin).startswith("the lr "):
         scheduler, line = case.origin.node.attrs.get("scheduler"), case.origin.node.source
-        setter = f"the schedule of the {scheduler}" if scheduler else "what sets the rate"
+        setter = f"the schedule of {scheduler}" if scheduler else "what sets the rate"
         if line is not None:
             setter += f" at {line.place}"
         return (
             f"Mend {setter}. A schedule gives NaN or Inf if it divides by a step or a length of "
-            "0: floor each at 1, as in max(step, 1) ** -0.5 or step / max(warmup_steps, 1)."
+            "0, or runs past its last step. Floor each divisor, as in step / max(warmup_steps, 1), "
+            "and keep the progress within 0 and 1."
         )
     stored = next((clue for clue in case.clues if clue.node.is_state), None)
     if stored and case.causes == [Cause.DOMAIN] and case.call(stored) in "".join(case.because):

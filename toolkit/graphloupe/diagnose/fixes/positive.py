@@ -26,6 +26,7 @@ from graphloupe.record.graph import Graph, Node
 from graphloupe.record.traits import Trait, has
 
 _POSITIVE = apply("softplus", X)
+_MOVES_ALL = "It moves the sound values too: to keep one, first set it to log(expm1(value))."
 _PURPOSE = ": nothing else keeps it positive"
 
 
@@ -126,4 +127,5 @@ def _parametrized(case: Case, weight: Node) -> Iterator[Proposal]:
             f'{module}, "{name}", torch.nn.Softplus()){_PURPOSE}.'
         )
         setting = Setting("parametrization", weight.label, "softplus")
-        yield Proposal(text, users(case.origin.node.source), changes_maths=True, changes=(setting,))
+        source = users(case.origin.node.source)
+        yield Proposal(text, source, changes_maths=True, changes=(setting,), warning=_MOVES_ALL)

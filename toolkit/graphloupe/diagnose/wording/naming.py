@@ -97,6 +97,8 @@ def quote(recording: Recording, node: Node) -> str | None:
     if source.via == "Sequential" and any(_is_next_layer(node, user) for user in users):
         return None
     expression = source.expression
+    if "= " in expression and isinstance(statement := _parsed(source), ast.AugAssign):
+        return ast.unparse(statement.target)
     whole = expression.count("(") == expression.count(")")
     return source.target or (expression if whole and len(expression) <= _LONGEST_QUOTE else None)
 
@@ -186,15 +188,21 @@ def _via(node: Node) -> str | None:
 
 
 def sides(source: Source | None) -> tuple[str, str] | None:
-    """The two operands of an expression such as `w / h`, as written; None for any other."""
+    """The two operands of code such as `w / h` or `w /= h`, as written; None for any other."""
+    match _parsed(source):
+        case ast.Expr(ast.BinOp(left, _, right)) | ast.AugAssign(left, _, right):
+            texts = ast.unparse(left), ast.unparse(right)
+            return texts if max(map(len, texts)) <= _LONGEST_QUOTE else None
+    return None
+
+
+def _parsed(source: Source | None) -> ast.stmt | None:
+    """The code that made a node; None if its columns are unknown, or it runs past its line."""
     try:
-        tree = ast.parse(source.expression if source and source.span else "", mode="eval").body
+        statements = ast.parse(source.expression if source and source.span else "").body
     except SyntaxError:
         return None
-    if not isinstance(tree, ast.BinOp):
-        return None
-    left, right = ast.unparse(tree.left), ast.unparse(tree.right)
-    return (left, right) if max(len(left), len(right)) <= _LONGEST_QUOTE else None
+    return next(iter(statements), None)
 
 
 def selector(source: Source | None) -> str:
