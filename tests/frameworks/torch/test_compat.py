@@ -55,6 +55,14 @@ def test_transforms():
     assert compat.INVERT.co_varnames[:2] == ("self", "y")
 
 
+def test_a_functional_call_is_seen_from_inside():
+    seen, module = [], torch.nn.Identity()
+    module.register_forward_hook(lambda *_: seen.append(compat.in_functional_call()))
+    module(torch.ones(1))
+    torch.func.functional_call(module, {}, torch.ones(1))
+    assert seen == [False, True]
+
+
 def test_modes():
     class Counting(compat.DispatchMode):
         count = 0

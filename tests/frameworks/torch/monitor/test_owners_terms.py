@@ -173,25 +173,6 @@ def test_an_argument_of_a_constructor_that_raised_is_mended():
     assert "✓ tried" in caught.value.__notes__[0] and "torch.eye(3)" in caught.value.__notes__[0]
 
 
-@pytest.mark.parametrize("earlier_leaves", [0, 100])
-def test_a_gradient_penalty_is_diagnosed(earlier_leaves):
-    critic = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 1))
-    nn.init.constant_(critic[0].bias, -9)
-    real, fake = torch.rand(2, 5, 3)
-
-    def step():
-        for _ in range(earlier_leaves):
-            (real + 1).requires_grad_()
-        distance = critic(fake).mean() - critic(real).mean()
-        between = (0.3 * real + 0.7 * fake).requires_grad_()
-        [slope] = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
-        penalty = (slope.square().sum(1).sqrt() - 1).square().mean()
-        (distance + penalty).backward()
-
-    diagnosis = failure_of("monitor", step).diagnosis
-    assert "penalty = " in diagnosis.source.text and diagnosis.fixes[0].verified
-
-
 def in_place(weight, change):
     with torch.no_grad():
         weight -= change  # the write

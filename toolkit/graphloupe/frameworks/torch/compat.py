@@ -7,7 +7,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from operator import attrgetter
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -44,6 +44,7 @@ TRANSFORM = torch.distributions.Transform.__call__.__code__
 INVERT = torch.distributions.Transform._inv_call.__code__
 """The two methods of a transform that use its cache."""
 AUTOCAST_OPTIONS = {"dtype": "fast_dtype", "enabled": "_enabled"}
+_FUNCTIONAL_CALL = torch.nn.utils.stateless._functional_call.__code__
 MODULE_CALL = torch.nn.Module._call_impl.__name__
 
 schema: Callable[[Any], Any] = attrgetter("_schema")
@@ -250,6 +251,14 @@ def is_transforming() -> bool:
     """Whether code now runs only to be traced or transformed, as under `torch.export` or `vmap`."""
     tracing = torch.compiler.is_compiling() or torch._C._get_tracing_state() is not None
     return bool(tracing or torch._C._are_functorch_transforms_active())
+
+
+def in_functional_call() -> bool:
+    """Whether `torch.func.functional_call` is running a module on other weights than its own."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _FUNCTIONAL_CALL:
+        frame = frame.f_back
+    return frame is not None
 
 
 def default_store() -> Any:

@@ -90,9 +90,11 @@ class Action:
 class Given:
     """A tensor from outside."""
 
-    def __init__(self, tensor: Any, version: int) -> None:
+    def __init__(self, tensor: Any, version: int, *, computed: bool = False) -> None:
         self.tensor = tensor
         self.version = version
+        self.computed = computed
+        """Whether the loop made it, in a way that has been forgotten."""
         self.earlier: Any = None
         """A copy of the value that was read, if the loop has been seen to write to it since."""
 

@@ -28,7 +28,9 @@ class HandWrites:
         frames = provenance.frames_from(sys._getframe(1))
         site = next((each for each in frames if not is_machinery(each[0].co_filename)), None)
         if site is not None and len(self._sites) < _MOST_TENSORS:
-            for tensor in filter(is_plain, target if type(target) in (list, tuple) else [target]):
+            for tensor in filter(
+                _has_memory, target if type(target) in (list, tuple) else [target]
+            ):
                 self._sites |= dict.fromkeys(_keys(tensor), site)
 
     def forget(self) -> None:
@@ -36,13 +38,17 @@ class HandWrites:
 
     def line_of(self, weights: Sequence[Any]) -> Source | None:
         """The line that wrote to the first of these that any line did."""
-        keys = (key for each in filter(is_plain, weights) for key in _keys(each))
+        keys = (key for each in filter(_has_memory, weights) for key in _keys(each))
         if (site := next(filter(None, map(self._sites.get, keys)), None)) is None:
             return None
         code, offset = site
         first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
         line = first or code.co_firstlineno
         return provenance.source_at(code.co_filename, line, last, start, end, None)
+
+
+def _has_memory(tensor: Any) -> bool:
+    return is_plain(tensor) and not compat.is_transformed(tensor)
 
 
 def _keys(tensor: Any) -> tuple[int, int]:

@@ -30,6 +30,7 @@ from graphloupe.frameworks.torch.monitor.line_variables import NotKeptError, var
 
 _MOST_LOOSE_OPS = 512
 _MOST_LEAVES = 64
+_MOST_BATCHES = 2
 _MOST_WRITES = 4096
 _LARGEST_COPY = 1 << 20
 _OLDEST = 4
@@ -44,6 +45,7 @@ MOVES = frozenset(
 """What a data loader does to each example. It cannot make a NaN, and so is not worth recording."""
 _NOT_COMPUTED = frozenset(("register_hook", "retain_grad", "__deepcopy__", "__reduce_ex__"))
 _SET_GRAD = torch.Tensor.grad.__set__
+_SET_REQUIRES_GRAD = (torch.Tensor.requires_grad.__set__, torch.Tensor.requires_grad_)
 
 
 class _Entry(NamedTuple):
@@ -76,10 +78,14 @@ class Lineage:
         self._attached: dict[int, _Entry] = {}
         self._loose: dict[int, _Entry] = {}
         """Tensors with no autograd graph. Nothing bounds a chain of these, so it is often cut."""
-        self._loose_ops = self._leaves = 0
+        self._forgotten = weakref.WeakValueDictionary[int, Any]()
+        """The tensors at which it has been cut, by id."""
+        self._loose_ops = self._leaves = self._tensors_read = 0
+        self._batches: dict[int, tuple[int, int]] = {}
+        """For each unit, its runs on new data since the latest cut, and `_tensors_read` then."""
         self._units: deque[Action] = deque(maxlen=16)
-        self._read: dict[int, list[Given]] = {}
-        """The operands that stand for each tensor from outside, by its id."""
+        self._read: weakref.WeakValueDictionary[int, Given] = weakref.WeakValueDictionary()
+        """The operand that stands for each tensor from outside, by its id."""
         self._line: tuple[Any, Mapping[str, Any]] = None, {}
         """The place of the latest call of a library's Python, and the variables there."""
         self._transforms: dict[int, int] = {}
@@ -92,15 +98,16 @@ class Lineage:
         operands = {path: self._operand(each, action) for path, each in tensors.items()}
         action.args, action.named = nests.replaced((args, named), operands)
         note_context(action)
-        # An evaluation pass, or a long recurrence. Its batches must not pile up.
-        if len(self._units) == self._units.maxlen or self._has_run_twice(function):
+        batches, seen = self._batches.get(id(function), (0, -1))
+        batches += seen != self._tensors_read
+        if batches > _MOST_BATCHES:  # It is an evaluation pass, whose batches must not pile up.
             self._forget_loose()
+            batches = 1
+        self._batches[id(function)] = batches, self._tensors_read
+        self._count_loose_op()
         action.nodes = range(compat.newest_node_number() + 1, sys.maxsize)
         self._units.append(action)
         return action
-
-    def _has_run_twice(self, function: Any) -> bool:
-        return sum(each.function is function for each in self._units) > 1
 
     def end_unit(self, action: Action, result: Any, *, compiled: bool = False) -> None:
         """With `compiled`, the result is that of a graph within the action's function."""
@@ -153,11 +160,11 @@ class Lineage:
 
     def _keep_what_was_read(self, tensor: Any) -> None:
         """Copy a tensor from outside, such as a counter, before a write that is not repeated."""
-        readers = self._read.pop(id(tensor), [])
-        if readers and not tensor.requires_grad and tensor.numel() <= _LARGEST_COPY:
-            copy, version = tensor.clone(), compat.version(tensor)
-            for each in readers:
-                each.earlier = copy if each.version == version else None
+        given = self._read.pop(id(tensor), None)
+        if given is None or tensor.requires_grad or tensor.numel() > _LARGEST_COPY:
+            return
+        if given.version == compat.version(tensor):
+            given.earlier = tensor.clone()
 
     def _variables_at(self, frame: FrameType) -> Mapping[str, Any]:
         def origin(part: Any) -> Operand:
@@ -206,7 +213,7 @@ class Lineage:
 
     def _may_write(self, target: Any, function: Any) -> bool:
         """Whether to repeat a write outside autograd. It must not reach a weight or a data set."""
-        if function == _SET_GRAD:
+        if function == _SET_GRAD or function in _SET_REQUIRES_GRAD:
             return True
         first = target[0] if isinstance(target, list | tuple) and target else target
         if self._is_gradient(first):
@@ -230,6 +237,10 @@ class Lineage:
             for at, each in enumerate(result):
                 if isinstance(each, torch.Tensor):
                     self._remember(each, action, f"[{at}]")
+        if not (isinstance(result, torch.Tensor) and result.requires_grad):
+            self._count_loose_op()
+
+    def _count_loose_op(self) -> None:
         self._loose_ops += 1
         if self._loose_ops > _MOST_LOOSE_OPS:
             self._forget_loose()
@@ -261,8 +272,6 @@ class Lineage:
         if isinstance(operand, Made):
             action.oldest_call = min(action.oldest_call, operand.action.oldest_call)
             action.on_gradients |= operand.action.on_gradients
-        elif isinstance(operand, Given):
-            self._read.setdefault(id(tensor), []).append(operand)
         action.on_gradients |= isinstance(operand, GradientOf)
         return operand
 
@@ -289,7 +298,11 @@ class Lineage:
                     kind = tensor.shape, tensor.dtype, node.name()
                     like = Lookalike(*kind, number - unit.nodes.start, tensor.output_nr)
                     return Made(unit, like, True)
-        return Given(tensor, version)
+        if (given := self._read.get(id(tensor))) is None or given.version != version:
+            computed = self._forgotten.get(id(tensor)) is tensor
+            given = self._read[id(tensor)] = Given(tensor, version, computed=computed)
+            self._tensors_read += not tensor.requires_grad
+        return given
 
     def _remember(self, tensor: Any, action: Action, path: str | Lookalike) -> None:
         if isinstance(tensor, torch.nn.Parameter) or not is_plain(tensor):
@@ -304,10 +317,11 @@ class Lineage:
     def _forget_loose(self) -> None:
         """A leaf that needs a gradient stays, or `autograd.grad` would be asked for another's."""
         for key, entry in list(self._loose.items()):
-            if (tensor := entry.tensor()) is None or not tensor.requires_grad:
+            if (tensor := entry.tensor()) is not None and not tensor.requires_grad:
                 self._loose.pop(key, None)
+                self._forgotten[key] = tensor
         self._units.clear()
-        self._read.clear()
+        self._batches.clear()
         self._loose_ops = 0
 
     def end_call(self, spent: Collection[Action], gradients: Mapping[int, Any]) -> None:
@@ -320,8 +334,9 @@ class Lineage:
             action = entry.made.action
             if action in spent or action.oldest_call < self.calls - _OLDEST:
                 self._attached.pop(key, None)
-        self._loose.clear()
         self._forget_loose()
+        self._loose.clear()
+        self._read.clear()
         self._leaves = 0
         self._hand_writes.forget()
         self._line = None, {}

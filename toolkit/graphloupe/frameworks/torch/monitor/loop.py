@@ -119,6 +119,8 @@ class Loop:
             if "forward" in vars(module) and hasattr(module, "training_step"):
                 return None  # Lightning goes through a wrapper's `forward` to reach that method.
             root = self._scene.census.root_of(module)
+            if compat.in_functional_call():
+                return None  # Called again, it would use its own weights. So its ops are noted.
             action = self._lineage.begin_unit(module, args, named)
             action.notes = Notes([root] if root else [], compiled_form(target))
             may_change = module.training or torch.is_grad_enabled()

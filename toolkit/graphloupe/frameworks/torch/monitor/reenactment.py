@@ -67,7 +67,7 @@ class Reenactment:
         self.changed: list[Any] = []
         """Stand-ins for the tensors that have been written to since the call read them."""
         self.cut_off: list[Any] = []
-        """Stand-ins for those with an autograd graph that could not be followed."""
+        """Stand-ins for those that were computed, in a way that could not be followed."""
         for each in operands:
             if isinstance(each, Given) and id(each.value) not in self._given:
                 self._given[id(each.value)] = self._stand_in(each)
@@ -98,6 +98,8 @@ class Reenactment:
         if not tensor.requires_grad and compat.version(given.tensor) != given.version:
             tensor = tensor.clone()
             self.changed.append(tensor)
+        elif given.computed:
+            self.cut_off.append(tensor)
         return tensor
 
     def _named_arguments(self) -> dict[str, Any]:

@@ -1,0 +1,89 @@
+"""A monitor makes a bad call again faithfully, whatever the loop does between its modules."""
+
+import pytest
+
+import graphloupe as gl
+from tests.support.torch_calls import torch
+
+nn, F = torch.nn, torch.nn.functional
+pytestmark = pytest.mark.filterwarnings("error::graphloupe.MonitorWarning")
+
+
+def diagnosis_of(step):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 2))
+    nn.init.constant_(net[0].bias, -9)
+    x, y = torch.rand(5, 3), torch.ones(5, dtype=torch.long)
+    with gl.monitor(), pytest.raises(gl.NonFiniteError) as caught:
+        step(net, x, y).backward()
+    assert caught.value.diagnosis is not None, str(caught.value)
+    return caught.value.diagnosis
+
+
+def target_network(net, x, y):
+    with torch.no_grad():
+        reward = y.float()
+        reward = (reward - reward.mean()) / reward.std()  # origin
+        target = reward + sum(net(x + shift)[:, 0] for shift in range(20))
+    return F.mse_loss(net(x)[:, 0], target)
+
+
+def many_layers(net, x, y):
+    z = x / (y - 1)[:, None]  # origin
+    for layer in [nn.Linear(3, 3) for _ in range(20)]:
+        x = layer(x)
+    return net(x + z).sum()
+
+
+def other_weights(net, x, y):
+    weights = dict(net.named_parameters())
+    inner = F.cross_entropy(torch.func.functional_call(net, weights, x), y)
+    slopes = torch.autograd.grad(inner, list(weights.values()), create_graph=True)
+    for name, slope in zip(weights, slopes, strict=True):
+        weights[name] = weights[name] - slope / slope.abs().sum()  # origin
+    return F.cross_entropy(torch.func.functional_call(net, weights, x), y)
+
+
+def attack(net, x, y):
+    for _ in range(3):
+        x.requires_grad = True
+        [slope] = torch.autograd.grad(F.cross_entropy(net(x), y), x)
+        x = (x + slope / slope.abs().sum()).detach()  # origin
+    return F.cross_entropy(net(x), y)
+
+
+def jacobian(net, x, y):
+    rows = torch.func.vmap(torch.func.jacrev(net))(x).abs().sum(-1)
+    return (1 / rows).sum()  # origin
+
+
+@pytest.mark.parametrize("step", [target_network, many_layers, other_weights, attack, jacobian])
+def test_the_line_of_birth_is_found(step):
+    diagnosis = diagnosis_of(step)
+    assert diagnosis.source.text.endswith("# origin") and "division-by-zero" in diagnosis.causes
+
+
+def test_a_forgotten_computation_is_not_passed_off_as_data():
+    def step(net, x, y):
+        target = x[:, :2] / (y - 1)[:, None]
+        for _ in range(4):  # An evaluation pass.
+            net(torch.rand(5, 3))
+        return F.mse_loss(net(x), target)
+
+    assert any("The evidence ends at target" in note for note in diagnosis_of(step).notes)
+
+
+@pytest.mark.parametrize("earlier_leaves", [0, 100])
+def test_a_gradient_penalty_is_diagnosed(earlier_leaves):
+    def step(critic, real, y):
+        for _ in range(earlier_leaves):
+            (real + 1).requires_grad_()
+        fake = torch.rand_like(real)
+        distance = critic(fake).mean() - critic(real).mean()
+        between = real.lerp(fake, torch.rand(5, 1)).requires_grad_()
+        [slope] = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
+        penalty = (slope.square().sum(1).sqrt() - 1).square().mean()  # origin
+        return distance + penalty
+
+    diagnosis = diagnosis_of(step)
+    assert diagnosis.source.text.endswith("# origin") and diagnosis.fixes[0].verified
