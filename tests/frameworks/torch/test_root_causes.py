@@ -106,6 +106,20 @@ def test_a_division_in_place_names_its_two_sides(tmp_path):
     assert " q was divided by 0 (q.sum(1, True))" in headline
 
 
+def test_features_that_equal_their_cached_copy_have_not_cancelled(tmp_path):
+    program = training("loss = (z.tanh() - y).square().sum(1).sqrt().mean()")
+    diagnosis = diagnosis_of(tmp_path, program + "y = model(x).tanh().detach()")
+    assert diagnosis.causes == ["division-by-zero", "singular-gradient", "indeterminate"]
+
+
+def test_a_grid_that_starts_on_a_pole_is_named_and_left_out(tmp_path):
+    program = training("r = torch.linspace(0, 1, 6)\nloss = (z[:, 0] / r).square().mean()")
+    diagnosis = diagnosis_of(tmp_path, program)
+    assert diagnosis.headline.endswith("because r[0] is 0.")
+    loss, z = loss_of(tmp_path, followed(program, diagnosis))
+    assert loss == pytest.approx((z[1:, 0] * 5 / torch.arange(1, 6)).square().sum().item() / 6)
+
+
 def test_a_zero_from_a_relu_is_called_a_zero(tmp_path):
     headline = diagnosis_of(tmp_path, training("loss = z.relu().log().mean()")).headline
     assert re.search(r"because z.relu\(\) at .* is 0.$", headline)

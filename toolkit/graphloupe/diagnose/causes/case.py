@@ -198,7 +198,8 @@ class Case:
             self.say(clue, f"{name} is {value}{',' if how else '.'}", how or "")
             return
         formula = naming.formula(evidence, clue.element)
-        if node.op == "foreign" or has(node.op, Trait.LAYOUT | Trait.VIEW):
+        is_copy = evidence.opened and evidence.terms(clue.element).how == "copy"
+        if node.op == "foreign" or is_copy:
             self.say(clue, f"{name} is {value}.")
             return
         clue.note = clue.note or f"{formula} = {value}"

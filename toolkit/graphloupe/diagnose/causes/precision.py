@@ -6,12 +6,14 @@ import numpy as np
 
 from graphloupe.diagnose.causes.case import Case, Clue
 from graphloupe.diagnose.causes.growth import follow_size
+from graphloupe.diagnose.causes.masks import through_copies
 from graphloupe.diagnose.search.evidence import Element, Evidence, spread
 from graphloupe.diagnose.search.shadow import Real, as_decimal, real, reals
 from graphloupe.diagnose.wording import naming
 from graphloupe.ir.op import OPS
 from graphloupe.ops.primitives.elementwise import Elementwise
 from graphloupe.record.diagnosis import Cause, lost_literal
+from graphloupe.record.graph import topological
 from graphloupe.record.notation import epsilon, is_float, number
 from graphloupe.record.traits import Trait, has
 
@@ -28,7 +30,7 @@ def check_rounding(case: Case, clue: Clue, edge: float, inward: int = 0) -> bool
     With `inward` +1 or −1, the edge is a domain's, and the good side is above or below it.
     """
     evidence = case.evidence
-    if not is_float(clue.node.dtype):
+    if not is_float(clue.node.dtype) or _meets_its_copy(evidence, clue):
         return False
     true = evidence.shadow.element(*clue.element)
     if true is None or not abs(true) < np.inf:
@@ -47,6 +49,22 @@ def check_rounding(case: Case, clue: Clue, edge: float, inward: int = 0) -> bool
             return False
     _locate(case, clue, true)
     return True
+
+
+def _meets_its_copy(evidence: Evidence, clue: Clue) -> bool:
+    """Whether a difference is 0 because the call was given the very value that it also computes.
+
+    A wide run recomputes only one side, and would take that side's rounding for a true gap.
+    """
+    if not evidence.opened or clue.node.op != "subtract" or evidence.value(clue.element) != 0:
+        return False
+    sides = [through_copies(evidence, each) for each in evidence.operands(clue.element)]
+    given = [each for each in sides if evidence.node(each).is_data]
+    if len(given) != 1 or abs(evidence.value(given[0])) in (0, 1):  # Those are saturation's ends.
+        return False
+    graph = evidence.native.graph
+    [computed] = (evidence.whole(evidence.node(each)) for each in sides if each not in given)
+    return given[0].id not in topological([computed.id], lambda id: graph[id].args)
 
 
 def _check_saturation(case: Case, start: Clue) -> bool:

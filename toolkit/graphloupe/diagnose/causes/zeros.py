@@ -125,7 +125,7 @@ def _unindexed(case: Case, clue: Clue) -> bool:
 def _truly_zero(case: Case, clue: Clue) -> None:
     """Name a zero that precision does not explain; for the terms of a sum, name them all."""
     evidence = case.evidence
-    if clue.node.op in ("foreign", "constant"):
+    if clue.node.op == "foreign" or not clue.node.args:
         clue = case.as_the_user_sees(clue)
     above = [clue, *takewhile(lambda each: each is not case.origin, clue.ancestry()[1:])]
     folds = (at for at, each in enumerate(above) if at and _fold_name(evidence, each))
@@ -210,7 +210,7 @@ def variable_behind(case: Case, clue: Clue) -> Clue | None:
     evidence, path = case.evidence, [clue.element]
     while evidence.opened and len(path) <= _LONGEST_FORMULA:
         node = evidence.node(path[-1])
-        if not node.args or (naming.quote(case.recording, node) or "").isidentifier():
+        if node.given or (naming.quote(case.recording, node) or "").isidentifier():
             return case.extend(path[1:], clue) if path[1:] else None
         if (terms := evidence.terms(path[-1])).how not in ("apply", "copy"):
             return None

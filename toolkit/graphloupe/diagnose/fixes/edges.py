@@ -62,12 +62,12 @@ def off_the_edge(case: Case) -> Iterator[Proposal]:
     counted = _less_a_correction(case, operand)
     if divides and (is_count(case.evidence, counted) or _is_length(case, node, counted)):
         yield around_operand(case, node, position, apply("maximum", X, 1), changes_maths=True)
+    if (node.op, position) == ("divide", 1) and _is_unscorable(case, operand):
+        yield _left_out(case, node)
     if not reads_data(case.recording.written, operand.id):
         # Sizes and literals alone put it there, and no epsilon added to a tensor makes that right.
         yield from _floored_number(case, node, position) if divides else ()
         return
-    if (node.op, position) == ("divide", 1) and _is_unscorable(case, operand):
-        yield _left_out(case, node)
     domain = getattr(OPS[node.op], "domain", None)
     low, high = domain or (0, math.inf)
     outside = hazard.cause == Cause.DOMAIN
