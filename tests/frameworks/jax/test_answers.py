@@ -40,6 +40,7 @@ MENDED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("expression", ADVISED)
 def test_a_function_that_has_no_finite_answer_names_its_argument(expression, tmp_path):
     x, words = ADVISED[expression]
@@ -48,6 +49,7 @@ def test_a_function_that_has_no_finite_answer_names_its_argument(expression, tmp
     assert [fix.verified for fix in diagnosis.fixes] == [False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("expression", MENDED)
 def test_the_fix_works_as_it_is_printed(expression, tmp_path):
     x, cause, fix = MENDED[expression]

@@ -49,6 +49,7 @@ def new_run():
     return SimpleNamespace(losses=[1.0], recent=deque(maxlen=2), table=np.zeros(4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("title", WAYS)
 def test_a_nan_outside_the_returned_pytree_is_found_by_a_call_and_by_a_look(title):
     step = WAYS[title]

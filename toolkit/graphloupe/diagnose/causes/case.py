@@ -70,6 +70,7 @@ class Trouble:
     `kind` is "not-positive-definite", "singular", "rank-deficient", "repeated-eigenvalues",
     "repeated-singular-values", "no-alignment", "one-sample", "solver-breakdown",
     "uninitialised", "poisoned-statistics", "zero-weights", "repeated-factor", "zero-magnitude",
+    "outside-support", "empty-segment", "refused",
     "negative-determinant", "out-of-range", "emptied-row", "masked-class",
     "masked-label" or "probed".
     """
