@@ -64,6 +64,11 @@ def test_a_result_is_found_inside_any_returned_object(title):
     assert_stops_at_the_root(step, title)
 
 
+def test_a_complex_number_is_a_result_too():
+    with pytest.raises(gl.NonFiniteError):
+        gl.watch(lambda x: torch.fft.fft(x.sqrt())[1].item())(BAD)
+
+
 def test_an_infinite_loss_in_an_object_is_no_mask():
     with pytest.raises(gl.NonFiniteError, match=r"loss became \+Inf"):
         gl.watch(lambda x: Output(loss=(1 / x).sum()))(torch.zeros(2))

@@ -22,7 +22,7 @@ def host_peak(value: Any) -> float | None:
 
     It serves whatever the step's own framework does not, the other framework's arrays included.
     """
-    if not isinstance(value, float | np.generic | np.ndarray):
+    if not isinstance(value, float | complex | np.generic | np.ndarray):
         if not hasattr(type(value), "__dlpack__"):
             return None
         try:

@@ -87,3 +87,82 @@ def test_a_gradient_penalty_is_diagnosed(earlier_leaves):
 
     diagnosis = diagnosis_of(step)
     assert diagnosis.source.text.endswith("# origin") and diagnosis.fixes[0].verified
+
+
+class Tempered(nn.Module):
+    temperature = 1.0
+
+    def __init__(self, net):
+        super().__init__()
+        self.net, self.temperature, self.calls, self.sum = net, 1.0, 0, None
+
+    def forward(self, x):
+        self.calls += 1
+        y = self.net(x) / self.temperature / (self.calls - 2)  # origin
+        self.sum = y if self.sum is None else self.sum + y
+        return self.sum
+
+
+def switched_back(net, x, y):
+    model = Tempered(net)
+    model.temperature = 0.0
+    cold = model(x)
+    model.temperature, model.calls = 1.0, 5
+    return cold.sum()
+
+
+def counting(net, x, y):
+    model = Tempered(net)
+    return sum(model(x).sum() for _ in range(3))
+
+
+def evaluation_mode(net, x, y):
+    model = nn.Sequential(net, nn.BatchNorm1d(2)).eval()
+    model[1].running_var.fill_(-50)
+    target = model(x)  # origin
+    model.train()
+    return F.mse_loss(model(x), target)
+
+
+class Graph:
+    def __init__(self, features, degree):
+        self.features, self.degree = features, degree
+
+
+class Mixing(nn.Module):
+    def forward(self, graph):
+        graph.features = graph.features / graph.degree  # origin
+        return graph.features.sum()
+
+
+def in_an_object(net, x, y):
+    return Mixing()(Graph(net(x), (y - 1)[:, None]))
+
+
+@pytest.mark.parametrize("step", [switched_back, counting, evaluation_mode, in_an_object])
+def test_a_module_is_called_again_as_it_was(step):
+    assert diagnosis_of(step).source.text.endswith("# origin")
+
+
+def test_a_repeat_leaves_the_settings_as_the_loop_left_them():
+    model = Tempered(nn.Identity())
+    weight = torch.ones(2, requires_grad=True)
+    with gl.monitor(), pytest.raises(gl.NonFiniteError, match="temperature"):
+        model.temperature = 0.0
+        loss = model(weight).sum()
+        model.temperature = 3.0
+        loss.backward()
+    assert (model.temperature, model.calls) == (3.0, 1)
+
+
+def test_an_activation_in_a_closure_is_owned_up_to():
+    class Solver(nn.Module):
+        def forward(self, slope, y):
+            return slope(y).sqrt().sum()
+
+    net = nn.Linear(2, 2)
+    with gl.monitor(), pytest.raises(gl.NonFiniteError) as caught:
+        gain = net(torch.ones(2)).exp()
+        Solver()(lambda y: gain * y, -torch.ones(2)).backward()
+    assert caught.value.diagnosis is None
+    assert "net.weight.grad" in str(caught.value) and "through a closure" in str(caught.value)

@@ -12,6 +12,7 @@ from graphloupe.frameworks.torch.monitor.backup import Backup
 from graphloupe.frameworks.torch.monitor.census import Census, Root
 from graphloupe.frameworks.torch.monitor.interception import Backward
 from graphloupe.frameworks.torch.monitor.lineage import Lineage
+from graphloupe.frameworks.torch.monitor.settings import Settings
 from graphloupe.frameworks.torch.monitor.statistics import Activations
 
 
@@ -25,6 +26,7 @@ class Notes:
     scalers: Sequence[Any] = ()
     """Those that its code can reach, if its own ops cannot be seen."""
     outputs: Activations | None = None
+    settings: Settings = field(default_factory=Settings)
     backwards: int = 0
 
 

@@ -82,7 +82,10 @@ class Scene:
         """What the user calls each of these parameters or buffers."""
         names = self.census.tensor_names()
         if any(id(each) not in names for each in tensors):
-            names = {id(each): name for name, each in variables_nearby(4)} | names
+            nearby = list(variables_nearby(4))
+            models = [(k, v) for k, v in nearby if issubclass(type(v), torch.nn.Module)]
+            nearby += [each for name, model in models for each in model.named_parameters(name)]
+            names = {id(each): name for name, each in reversed(nearby)} | names
         return [names.get(id(each), "an unnamed tensor") for each in tensors]
 
     def spoilt(self, weights: Sequence[Any], when: str = "before that") -> Iterator[str]:
@@ -276,7 +279,8 @@ def _not_repeated(trace: TorchTrace, suspect: str) -> UnavailableError:
         return UnavailableError("run again, it was finite as far as it got.", trace.cut_short)
     return UnavailableError(
         "run again from the same state, it was finite.",
-        f"It may come from {suspect}, or from state that is kept outside the model.",
+        f"It may come from {suspect}, or from state that had changed by then. "
+        "gl.watch, on a function that holds the whole step, keeps all of it.",
     )
 
 

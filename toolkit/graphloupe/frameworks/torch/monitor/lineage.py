@@ -26,7 +26,13 @@ from graphloupe.frameworks.torch.monitor.actions import (
     note_context,
 )
 from graphloupe.frameworks.torch.monitor.hand_writes import HandWrites
-from graphloupe.frameworks.torch.monitor.line_variables import NotKeptError, variables_at
+from graphloupe.frameworks.torch.monitor.kept_values import (
+    KeptObject,
+    NotKeptError,
+    is_constant,
+    variables_at,
+    with_parts,
+)
 
 _MOST_LOOSE_OPS = 512
 _MOST_LEAVES = 64
@@ -86,6 +92,7 @@ class Lineage:
         self._units: deque[Action] = deque(maxlen=16)
         self._read: weakref.WeakValueDictionary[int, Given] = weakref.WeakValueDictionary()
         """The operand that stands for each tensor from outside, by its id."""
+        self._not_kept: set[type] = set()
         self._line: tuple[Any, Mapping[str, Any]] = None, {}
         """The place of the latest call of a library's Python, and the variables there."""
         self._transforms: dict[int, int] = {}
@@ -96,7 +103,9 @@ class Lineage:
         found = nests.leaves((args, named))
         tensors = {path: each for path, each in found.items() if isinstance(each, torch.Tensor)}
         operands = {path: self._operand(each, action) for path, each in tensors.items()}
-        action.args, action.named = nests.replaced((args, named), operands)
+        others = ((path, each) for path, each in found.items() if path not in tensors)
+        objects = {path: kept for path, each in others if (kept := self._kept(each, action))}
+        action.args, action.named = nests.replaced((args, named), operands | objects)
         note_context(action)
         batches, seen = self._batches.get(id(function), (0, -1))
         batches += seen != self._tensors_read
@@ -108,6 +117,23 @@ class Lineage:
         action.nodes = range(compat.newest_node_number() + 1, sys.maxsize)
         self._units.append(action)
         return action
+
+    def _kept(self, value: Any, action: Action) -> KeptObject | None:
+        """An argument that is an object, as it is now. The unit may change it."""
+        if is_constant(value) or type(value) in self._not_kept:
+            return None
+        count = len(action.operands)
+
+        def operand(part: Any) -> Any:
+            return self._operand(part, action) if issubclass(type(part), torch.Tensor) else part
+
+        try:
+            parts = with_parts(value, operand)
+        except Exception:  # It is too large, or a dict of the user's refuses to change.
+            self._not_kept.add(type(value))
+            del action.operands[count:]
+            return None
+        return None if parts is value else KeptObject(parts)
 
     def end_unit(self, action: Action, result: Any, *, compiled: bool = False) -> None:
         """With `compiled`, the result is that of a graph within the action's function."""

@@ -32,6 +32,7 @@ from graphloupe.frameworks.torch.monitor.interception import Backward, now
 from graphloupe.frameworks.torch.monitor.lineage import Lineage
 from graphloupe.frameworks.torch.monitor.optimizers import Updates
 from graphloupe.frameworks.torch.monitor.reenactment import Reenactment
+from graphloupe.frameworks.torch.monitor.settings import SettingsReader
 from graphloupe.frameworks.torch.trace.observer import is_recording
 from graphloupe.frameworks.torch.trace.validation_errors import nans_at, refused_nans
 from graphloupe.ir.user_code import OURS
@@ -60,6 +61,7 @@ class Loop:
         self._journal = supervisor.journal
         self._scene = Scene(self._journal, supervisor.watch, Census(models))
         self._lineage = Lineage(self._scene.hand_writes)
+        self._settings = SettingsReader()
         self._unit: Action | None = None
         self._compiled: tuple[Any, Action] | None = None
         """The keyword arguments, which tell one call from another, of a compiled function."""
@@ -123,6 +125,7 @@ class Loop:
                 return None  # Called again, it would use its own weights. So its ops are noted.
             action = self._lineage.begin_unit(module, args, named)
             action.notes = Notes([root] if root else [], compiled_form(target))
+            action.notes.settings = self._settings.read(module)
             may_change = module.training or torch.is_grad_enabled()
         elif compat.is_compiled(target) and (compiled := self._compiled_function()):
             action, may_change = compiled, True
@@ -286,6 +289,7 @@ class Loop:
         self._end(call, ())
 
     def _sample(self, call: Call, scale: float | None) -> None:
+        self._settings.forget()
         for root in call.roots:
             root.refresh()
         known = self._scene.census.tensor_names()

@@ -59,7 +59,7 @@ def _holds_floats(value: Any) -> bool:
         return bool(value.is_floating_point() or value.is_complex())
     if isinstance(value, np.ndarray):
         return value.dtype.kind not in "biuOSU"
-    return isinstance(value, float | np.floating)
+    return isinstance(value, float | complex | np.inexact)
 
 
 def _meant(values: Mapping[str, Any], before: Snapshot) -> Iterator[str]:

@@ -35,7 +35,7 @@ from graphloupe.frameworks.torch.monitor.calls import Call, as_list
 from graphloupe.frameworks.torch.monitor.census import variables_nearby
 from graphloupe.frameworks.torch.monitor.expressions import names_on_the_line
 from graphloupe.frameworks.torch.monitor.interception import Backward
-from graphloupe.frameworks.torch.monitor.line_variables import NotKeptError, with_parts
+from graphloupe.frameworks.torch.monitor.kept_values import KeptObject, NotKeptError, with_parts
 from graphloupe.frameworks.torch.monitor.taped_lines import TapedLines
 from graphloupe.frameworks.torch.trace.observer import eagerly
 from graphloupe.record.errors import UnavailableError
@@ -145,7 +145,9 @@ class Reenactment:
         """
         with interception.suspended(), ExitStack() as stack:
             gradients = [(each, each.grad) for each in self.leaves]
-            modules = [each for _, module in self.modules for each in module.modules()]
+            units = (self.twin(each.function) for each in self.call.units)
+            outermost = [*(module for _, module in self.modules), *filter(_is_module, units)]
+            modules = list({id(m): m for each in outermost for m in each.modules()}.values())
             lists = [v for each in modules for v in vars(each).values() if type(v) is list]
             attributes, random = Backup(), RandomState.now()
             attributes.take([], [*map(vars, modules), *lists])
@@ -175,7 +177,7 @@ class Reenactment:
             gradients = backward.gradients and self._resolved(list(backward.gradients), results)
             if not self._later:
                 results.clear()  # The outputs would outlive their use.
-            with compat.without_autocast():
+            with compat.without_autocast(), _stale_graphs_explained():
                 torch.autograd.backward(roots, gradients, inputs=self._inputs())
         for action in self._later:
             results[action] = self._performed(action, results)
@@ -234,6 +236,8 @@ class Reenactment:
         function = functools.partial(function, *args, **named)
         for code, offset in filter(None, (action.method, *action.sites)):
             function = functools.partial(_caller_at(code, code.co_filename, offset), function)
+        if action.is_unit:
+            action.notes.settings.restore(self.twin)
         if action.random is not None:
             action.random.restore()
         hidden = _Collector(self._hidden[action]) if action in self._hidden else None
@@ -277,6 +281,8 @@ class Reenactment:
                 found[path] = self.twin(leaf.parameter).grad
             elif isinstance(leaf, Made):
                 found[path] = results[leaf.action].part(leaf.path)
+            elif isinstance(leaf, KeptObject):
+                found[path] = with_parts(leaf.parts, lambda part: self._resolved(part, results))
         return nests.replaced(nest, found, "_")
 
 
@@ -344,6 +350,24 @@ class _NoCollectives(compat.DispatchMode):
                 "cannot repeat it."
             )
         return op(*args, **(named or {}))
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, torch.nn.Module)
+
+
+@contextmanager
+def _stale_graphs_explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "through the graph a second time" not in str(error):
+            raise
+        raise UnavailableError(
+            "a module read an activation that it was not given, as through a closure or an "
+            "attribute, so the call could not be made again.",
+            "gl.watch, on a function that holds the whole step, can explain it.",
+        ) from None
 
 
 def _by_parameter(action: Action) -> dict[str, Operand]:

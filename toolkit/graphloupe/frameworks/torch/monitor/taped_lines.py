@@ -26,7 +26,7 @@ from graphloupe.frameworks.torch.monitor.expressions import (
     narrowed,
     operands_of,
 )
-from graphloupe.frameworks.torch.monitor.line_variables import is_constant
+from graphloupe.frameworks.torch.monitor.kept_values import is_constant
 from graphloupe.frameworks.torch.trace.observer import plainly
 from graphloupe.record.edits import Retyped, extent_of
 from graphloupe.record.errors import UnavailableError

@@ -1,7 +1,6 @@
-"""The variables of a user's line that calls a library's Python, kept so that it can be retyped.
+"""Keeping an object that a module is given, or a line's variables, for a repeat of the call.
 
-The ops of such a call do not show what the line gave to it. What is kept holds no activation, as
-each tensor gives way to the note of where it came from.
+What is kept holds no activation, as each tensor gives way to the note of where it came from.
 """
 
 from __future__ import annotations
@@ -18,10 +17,11 @@ from typing import Any
 
 import torch
 
+from graphloupe.frameworks.common.reachable import is_unrelated
+from graphloupe.frameworks.torch.monitor.actions import Operand
 from graphloupe.frameworks.torch.monitor.census import locals_of
 
 _PLAIN = (ModuleType, int, float, str, type(None), torch.Size, torch.dtype, torch.device)
-_RECORDS = (torch.distributions.Distribution, torch.distributions.Transform)
 _MOST_ITEMS = 32
 _MOST_PARTS = 256
 
@@ -30,8 +30,18 @@ class NotKeptError(Exception):
     """A value has a part that cannot be kept, or be made again."""
 
 
+class KeptObject:
+    """An argument of a module that is no nest, with an `Operand` for each tensor in it."""
+
+    def __init__(self, parts: Any) -> None:
+        self.parts = parts
+
+
 def variables_at(frame: FrameType, change: Callable[[Any], Any]) -> dict[str, Any]:
-    """The local variables that the running expression names, each as `with_parts` gives it."""
+    """The local variables that the running expression names, each as `with_parts` gives it.
+
+    The ops of a library's Python do not show what the user's line gave to it.
+    """
     variables, kept = locals_of(frame), {}
     for name in _words_at(frame.f_code, frame.f_lasti) & variables.keys():
         with contextlib.suppress(Exception):  # A dict of the user's may also refuse to change.
@@ -40,7 +50,7 @@ def variables_at(frame: FrameType, change: Callable[[Any], Any]) -> dict[str, An
 
 
 def with_parts(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of a small nest or a distribution, with `change` of each part that is not constant."""
+    """A copy of a small nest or object, with `change` of each part that is not constant."""
     twins: dict[int, Any] = {}
 
     def twin(part: Any) -> Any:
@@ -49,7 +59,7 @@ def with_parts(value: Any, change: Callable[[Any], Any]) -> Any:
         kind = type(part)
         if len(twins) > _MOST_PARTS:
             raise NotKeptError
-        if issubclass(kind, _RECORDS):
+        if _is_record(part):
             new = twins[id(part)] = object.__new__(kind)
             vars(new).update({key: twin(each) for key, each in vars(part).items()})
         elif kind in (list, tuple) and len(part) <= _MOST_ITEMS:
@@ -63,6 +73,16 @@ def with_parts(value: Any, change: Callable[[Any], Any]) -> Any:
         return new
 
     return twin(value)
+
+
+def _is_record(value: Any) -> bool:
+    """Whether an object is no more than its attributes, as a distribution or a graph's batch is."""
+    kind = type(value)
+    if issubclass(kind, torch.distributions.Transform):
+        return True
+    is_data = not (callable(value) or is_unrelated(kind) or issubclass(kind, Operand))
+    is_bare = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    return is_data and is_bare and bool(kind.__dictoffset__) and 0 < len(vars(value)) <= _MOST_ITEMS
 
 
 def is_constant(value: Any) -> bool:
