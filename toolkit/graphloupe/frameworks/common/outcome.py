@@ -56,7 +56,7 @@ def _parts(path: str, thing: Any, opens: Callable[[type], bool]) -> Found:
         items = dict.items(thing) if issubclass(kind, dict) else thing.items()
         return [(f"{path}[{key!r}]" if path else str(key), item) for key, item in items]
     if base := next((each for each in _SEQUENCES if issubclass(kind, each)), None):
-        return ((f"{path}[{at}]", item) for at, item in enumerate(base.__iter__(thing)))  # type: ignore[arg-type]
+        return ((f"{path}[{at}]", item) for at, item in enumerate(base.__iter__(thing)))
     if issubclass(kind, _CODE) or is_unrelated(kind) or not opens(kind):
         return ()
     public_first = sorted(attributes_of(thing).items(), key=lambda each: str(each[0])[:1] == "_")

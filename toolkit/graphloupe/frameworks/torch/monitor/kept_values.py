@@ -77,7 +77,7 @@ def with_parts(value: Any, change: Callable[[Any], Any]) -> Any:
 
 def _is_record(value: Any) -> bool:
     """Whether an object is no more than its attributes, as a distribution or a graph's batch is."""
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, torch.distributions.Transform):
         return True
     is_data = not (callable(value) or is_unrelated(kind) or issubclass(kind, Operand))
