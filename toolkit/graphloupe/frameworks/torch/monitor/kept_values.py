@@ -51,28 +51,30 @@ def variables_at(frame: FrameType, change: Callable[[Any], Any]) -> dict[str, An
 
 def with_parts(value: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of a small nest or object, with `change` of each part that is not constant."""
-    twins: dict[int, Any] = {}
+    return _twin(value, change, {})
 
-    def twin(part: Any) -> Any:
-        if id(part) in twins:
-            return twins[id(part)]
-        kind = type(part)
-        if len(twins) > _MOST_PARTS:
-            raise NotKeptError
-        if _is_record(part):
-            new = twins[id(part)] = object.__new__(kind)
-            vars(new).update({key: twin(each) for key, each in vars(part).items()})
-        elif kind in (list, tuple) and len(part) <= _MOST_ITEMS:
-            new = twins[id(part)] = kind(map(twin, part))
-        elif issubclass(kind, dict) and len(part) <= _MOST_ITEMS:
-            new = twins[id(part)] = copy.copy(part)
-            for key, each in part.items():
-                new[key] = twin(each)
-        else:
-            new = twins[id(part)] = part if is_constant(part) else change(part)
-        return new
 
-    return twin(value)
+def _twin(part: Any, change: Callable[[Any], Any], twins: dict[int, Any]) -> Any:
+    """`twins` has the copies that have been made, so that what was shared still is."""
+    kind = type(part)
+    if issubclass(kind, torch.Tensor):
+        return change(part)
+    if id(part) in twins:
+        return twins[id(part)]
+    if len(twins) > _MOST_PARTS:
+        raise NotKeptError
+    if kind in (list, tuple) and len(part) <= _MOST_ITEMS:
+        new = twins[id(part)] = kind([_twin(each, change, twins) for each in part])
+    elif issubclass(kind, dict) and len(part) <= _MOST_ITEMS:
+        new = twins[id(part)] = copy.copy(part)
+        for key, each in part.items():
+            new[key] = _twin(each, change, twins)
+    elif _is_record(part):
+        new = twins[id(part)] = object.__new__(kind)
+        vars(new).update({key: _twin(each, change, twins) for key, each in vars(part).items()})
+    else:
+        new = twins[id(part)] = part if is_constant(part) else change(part)
+    return new
 
 
 def _is_record(value: Any) -> bool:
