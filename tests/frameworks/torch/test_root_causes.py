@@ -120,6 +120,27 @@ def test_a_grid_that_starts_on_a_pole_is_named_and_left_out(tmp_path):
     assert loss == pytest.approx((z[1:, 0] * 5 / torch.arange(1, 6)).square().sum().item() / 6)
 
 
+@pytest.mark.parametrize("how", ["watch", "monitor"])
+@pytest.mark.parametrize("product", ["z.mean() * scale", "scale * z.mean()"])
+def test_a_computed_python_nan_is_not_called_a_literal(product, how, tmp_path):
+    program = training(f"loss = {product}", "scale = 1e999 - 1e999")
+    diagnosis = diagnosis_of(tmp_path, program, how)
+    assert diagnosis.causes == ["bad-input"]
+    assert diagnosis.headline.endswith("the Python number scale was already NaN.")
+
+
+def test_a_running_variance_is_not_parametrized(tmp_path):
+    setup = "norm = nn.BatchNorm1d(4)\nnorm.running_var[1] = -50"
+    body = "loss = (norm.eval()(z) - norm.train()(z)).square().mean()"
+    [fix] = diagnosis_of(tmp_path, training(body, setup)).fixes
+    assert fix.text.startswith("Put norm.running_var back in range")
+
+
+def test_a_distribution_that_sampled_nothing_gets_no_cache(tmp_path):
+    body = "d = D.Normal(z, (z - 70).exp())\nloss = -d.log_prob(x).mean()"
+    assert "cache" not in str(diagnosis_of(tmp_path, training(body), "monitor"))
+
+
 def test_a_zero_from_a_relu_is_called_a_zero(tmp_path):
     headline = diagnosis_of(tmp_path, training("loss = z.relu().log().mean()")).headline
     assert re.search(r"because z.relu\(\) at .* is 0.$", headline)

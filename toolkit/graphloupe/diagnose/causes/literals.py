@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -20,6 +21,15 @@ def explain_literal(case: Case, clues: Sequence[Clue]) -> None:
     evidence, end = case.evidence, clues[-1]
     value = naming.figure(evidence, end.element)
     case.origin = end
+    if name := _computed_number(case, end):
+        case.blame(end, Cause.BAD_INPUT, f"{value} came in")
+        case.what = f"the Python number {name} was already {value}"
+        case.say(
+            end,
+            f"{name} came in as {value}.",
+            "No tensor op made it, so its own cause is not known.",
+        )
+        return
     case.blame(end, Cause.LITERAL, "written in the program")
     case.what = f"the {value} written in the program reached it"
     choice = next((clue for clue in reversed(clues) if clue.node.op == "where"), None)
@@ -40,6 +50,20 @@ def explain_literal(case: Case, clues: Sequence[Clue]) -> None:
         _tested_zero(case, test)
     case.say(choice, f"{chosen},", f"as {fact}{detail}.")
     _masked_class(case, choice)
+
+
+def _computed_number(case: Case, constant: Clue) -> str | None:
+    """The variable of a NaN in code such as `loss * scale`, whose line spells no NaN."""
+    evidence, source = case.evidence, constant.node.source
+    written = naming.sides(source) if evidence.opened else None
+    if source is None or written is None or "nan" in source.expression.lower():
+        return None
+    if constant.node.shape or not math.isnan(evidence.value(constant.element)):
+        return None
+    op = evidence.whole(case.enclosing(constant.parent or constant).node)
+    tensors = {naming.quote(case.recording, evidence.trace.node(id)) for id in op.args}
+    numbers = [side for side in written if side not in tensors]
+    return numbers[0] if len(numbers) == 1 else None
 
 
 def _masked_class(case: Case, choice: Clue) -> None:

@@ -126,13 +126,16 @@ def is_parameter(evidence: Evidence, leaf: Node) -> bool:
     if leaf.op == "shared":
         in_a_model = evidence.opened is not None and "." in leaf.label and not leaf.is_data
         weighs = in_a_model or _PARAMETERS.search(leaf.label) is not None
-        return is_learnt(evidence, leaf) or (weighs and not _MASKS.search(leaf.label))
+        is_written = leaf.id in evidence.graph.updates or is_learnt(evidence, leaf)
+        return is_written or (weighs and not _MASKS.search(leaf.label))
     return leaf.is_state or (leaf.op == "input" and "param" in leaf.label)
 
 
 def is_learnt(evidence: Evidence, leaf: Node) -> bool:
-    """Whether the call updates a stored tensor, or leaves it a gradient."""
-    return leaf.id in evidence.graph.updates or f"{leaf.label}.grad" in evidence.native.titles
+    """Whether a stored tensor gets an optimizer's update or a gradient, as a buffer does not."""
+    graph = evidence.native.graph
+    is_stepped = leaf.id in graph.updates and graph[graph.updates[leaf.id]].phase == "update"
+    return is_stepped or f"{leaf.label}.grad" in evidence.native.titles
 
 
 def _is_binary(evidence: Evidence, node: Node) -> bool:

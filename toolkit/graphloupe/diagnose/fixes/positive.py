@@ -48,7 +48,8 @@ def made_positive(case: Case, node: Node, position: int) -> Iterator[Proposal]:
     steps = _unmoved(graph, graph[node.args[position]])
     made = steps[-1]
     by_layer = made.op == "add" and any(graph[id].op == "matmul" for id in made.args)
-    if not (by_layer or made.is_state or made.op == "matmul"):
+    is_weight = made.is_state and (made.op != "shared" or is_learnt(case.evidence, made))
+    if not (by_layer or is_weight or made.op == "matmul"):
         return
     site = site_of(node.source)
     passed = _parameters_of_distribution(case, site, steps) if site and in_library(node) else []

@@ -106,7 +106,7 @@ def library_switch(case: Case) -> Iterator[Proposal]:
     if "ctc_loss" in op:
         yield from switched(case, "zero_infinity", True, ", so that such a sample counts as 0")
     elif site and called in ("log_prob", "inv") and _IMPRECISE.intersection(case.causes):
-        yield _cached_transform(case, site)
+        yield from _cached_transform(case, site)
     elif Cause.ALL_MASKED in case.causes and re.search("nll_loss", op):
         yield from _no_labels(case)
     elif Cause.ALL_MASKED in case.causes and re.search("attention|transformer", via, re.I):
@@ -130,17 +130,20 @@ def _is_all_outside(case: Case) -> bool:
     return Cause.DOMAIN in case.origin.causes and stats.nan == stats.size
 
 
-def _cached_transform(case: Case, site: Site) -> Proposal:
+def _cached_transform(case: Case, site: Site) -> Iterator[Proposal]:
     by_tanh = any(clue.node.op == "tanh" for clue in case.clues)
     made = "Use TanhTransform(cache_size=1)" if by_tanh else "Make the transform with cache_size=1"
     makes_one = any(re.search(rb"\wTransform\(", line) for line in site.file.lines)
+    calls = {clue.node.source.via for clue in case.clues if clue.node.source}
+    if not (makes_one or by_tanh or calls & {"rsample", "sample"}):
+        return  # Only a value that was sampled can be in a cache.
     if not makes_one and site.callee == "log_prob" and is_variable(site.operands[0]):
         name = site.text_of(site.operands[0])  # Its class makes the transform, and has no option.
         cached = f"[t.with_cache() for t in {name}.transforms]"
         made = f"Before you sample, set {name}.transforms = {cached}"
     text = f"{made}: log_prob then reads the value that was sampled, and need not invert it."
     changes = (Setting("Transform", "cache_size", 1),)
-    return Proposal(text, users(case.origin.node.source), changes=changes)
+    yield Proposal(text, users(case.origin.node.source), changes=changes)
 
 
 def _divergence_from_logits(case: Case) -> Iterator[Proposal]:
