@@ -1,6 +1,7 @@
 """A JAX step's later runs see its batches as the call did, and leave their sources usable."""
 
 import dataclasses
+import inspect
 import io
 import itertools
 import queue
@@ -107,21 +108,6 @@ def replay_buffer(size):
     return sample, lambda: (stored[0].sum(), stored[-2].sum())
 
 
-class Loader:
-    def __init__(self):
-        self.left = iter(range(9))
-
-    def __iter__(self):
-        return self
-
-    def __next__(self):
-        return batch(self.left.__next__())
-
-
-def looped_over(source, left):
-    return lambda: sum(itertools.islice(source, 1)), left
-
-
 def drawn(generator):
     return lambda: batch(generator.integers(8)), lambda: None
 
@@ -142,8 +128,6 @@ SOURCES = {
     "a file": lambda: read_from(
         io.BytesIO(np.stack(many(9)).tobytes()), lambda file: np.frombuffer(file.read(32), "f")
     ),
-    "a loop": lambda: looped_over(source := iter(many(9)), source.__length_hint__),
-    "a loop over a loader": lambda: looped_over(loader := Loader(), loader.left.__length_hint__),
 }
 divided = jax.jit(lambda w, x: (w / x).sum())
 
@@ -190,6 +174,26 @@ def test_data_that_cannot_be_had_again_is_not_diagnosed_and_proves_no_fix():
     assert caught.value.diagnosis is None
     look = gl.explain(step, jnp.ones(8))
     assert look.causes == ["division-by-zero"] and not any(fix.verified for fix in look.fixes)
+
+
+def test_a_loop_over_an_iterator_keeps_its_iterator_and_gets_no_cause_from_another_batch():
+    source = (batch(number) for number in range(9))
+
+    def step(w):
+        assert inspect.isgenerator(source)
+        return divided(w, sum(itertools.islice(source, 1)))
+
+    with pytest.raises(gl.NonFiniteError, match="reads other data each time"):
+        gl.watch(step)(jnp.ones(8))
+
+
+def test_a_metric_that_reads_the_clock_does_not_cost_the_diagnosis():
+    clock = itertools.count(1).__next__
+
+    def step(w):
+        return {"loss": divided(w, batch(0)), "speed": w.sum() / clock()}
+
+    assert diagnosis_of(step, jnp.ones(8)).causes == ["division-by-zero"]
 
 
 def test_a_second_run_is_compared_with_what_the_call_gave():

@@ -69,9 +69,10 @@ def test_a_complex_number_is_a_result_too():
         gl.watch(lambda x: torch.fft.fft(x.sqrt())[1].item())(BAD)
 
 
-def test_an_infinite_loss_in_an_object_is_no_mask():
+@pytest.mark.parametrize("kind", [torch.clone, float])
+def test_an_infinite_loss_in_an_object_is_no_mask(kind):
     with pytest.raises(gl.NonFiniteError, match=r"loss became \+Inf"):
-        gl.watch(lambda x: Output(loss=(1 / x).sum()))(torch.zeros(2))
+        gl.watch(lambda x: Output(loss=kind((1 / x).sum())))(torch.zeros(2))
 
 
 def test_what_a_returned_object_holds_on_purpose_raises_no_alarm():
@@ -80,8 +81,13 @@ def test_what_a_returned_object_holds_on_purpose_raises_no_alarm():
     def step(logits, labels):
         masked = logits.masked_fill(logits < 0, -math.inf)
         policy = torch.distributions.Categorical(logits=masked)
-        result = Output(policy=policy, config=config, same=labels, part=labels[1:])
-        result.copies, result.itself = [labels.double(), labels.numpy().copy()], result
+        result = Output(
+            policy=policy, config=config, best_loss=math.inf, same=labels, part=labels[1:]
+        )
+        result.copies, result.itself = (
+            [labels.double(), labels.numpy().copy(), labels.tolist()],
+            result,
+        )
         return result
 
     labels, watched = torch.tensor([1.0, math.nan]), gl.watch(step)
@@ -164,16 +170,20 @@ def test_the_log_of_a_step_with_other_results_may_hold_a_nan(trains):
     assert len(precisions) == 1 and precisions[0].isnan()
 
 
-def test_missing_labels_may_be_collected():
+@pytest.mark.parametrize("fetched", [False, True])
+@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.tolist, np.ma.masked_invalid])
+def test_missing_labels_may_be_collected(fetched, convert):
     layer, outputs, targets = nn.Linear(3, 1), [], []
+    labels = np.array([0.0, math.nan])
+    source = (torch.tensor([0.0, math.nan]) for _ in range(9))
 
     @gl.watch
     def step(x, y):
         outputs.append(layer(x).detach())
-        targets.append(y.clone().numpy())
+        targets.append(convert(next(source) if fetched else torch.as_tensor(y)))
 
-    step(GOOD, torch.tensor([0.0, math.nan]))
-    assert np.isnan(targets[0][1])
+    step(GOOD, None if fetched else labels)
+    assert len(targets) == len(outputs) == 1
 
 
 class Centred(nn.Module):
@@ -201,12 +211,13 @@ def test_a_modules_plain_attribute_is_state_if_it_is_read(centre):
 class Attention(nn.Module):
     def forward(self, x):
         self.mask = torch.zeros(2, 3).masked_fill(torch.tensor([[False], [True]]), -math.inf)
-        self.kept_for_plots = weights = (x + self.mask).softmax(-1)
-        return weights.nan_to_num().sum()
+        self.kept_for_plots = (x + self.mask).softmax(-1)
+        self.precision = (x > 9).sum() / (x > 9).sum()
+        return self.kept_for_plots.nan_to_num().sum()
 
 
 def test_a_modules_mask_and_kept_activations_raise_no_alarm():
     model = Attention()
-    watched = gl.watch(lambda x: model(x))
+    watched = gl.watch(lambda x: model(x) + 0 * model.precision.isnan())
     assert [watched(GOOD).item() for _ in range(2)] == pytest.approx([1, 1])
     assert model.kept_for_plots.isnan().any()

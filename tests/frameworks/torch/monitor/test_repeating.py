@@ -1,5 +1,8 @@
 """A monitor makes a bad call again faithfully, whatever the loop does between its modules."""
 
+import gc
+import weakref
+
 import pytest
 
 import graphloupe as gl
@@ -98,7 +101,7 @@ class Tempered(nn.Module):
 
     def forward(self, x):
         self.calls += 1
-        y = self.net(x) / self.temperature / (self.calls - 2)  # origin
+        y = self.net(x) / self.temperature  # origin
         self.sum = y if self.sum is None else self.sum + y
         return self.sum
 
@@ -107,12 +110,13 @@ def switched_back(net, x, y):
     model = Tempered(net)
     model.temperature = 0.0
     cold = model(x)
-    model.temperature, model.calls = 1.0, 5
+    model.temperature = 1.0
     return cold.sum()
 
 
-def counting(net, x, y):
+def with_state(net, x, y):
     model = Tempered(net)
+    model.temperature = 0.0
     return sum(model(x).sum() for _ in range(3))
 
 
@@ -139,7 +143,7 @@ def in_an_object(net, x, y):
     return Mixing()(Graph(net(x), (y - 1)[:, None]))
 
 
-@pytest.mark.parametrize("step", [switched_back, counting, evaluation_mode, in_an_object])
+@pytest.mark.parametrize("step", [switched_back, with_state, evaluation_mode, in_an_object])
 def test_a_module_is_called_again_as_it_was(step):
     assert diagnosis_of(step).source.text.endswith("# origin")
 
@@ -166,3 +170,88 @@ def test_an_activation_in_a_closure_is_owned_up_to():
         Solver()(lambda y: gain * y, -torch.ones(2)).backward()
     assert caught.value.diagnosis is None
     assert "net.weight.grad" in str(caught.value) and "through a closure" in str(caught.value)
+
+
+def test_an_object_that_is_unchanged_keeps_its_identity():
+    first = Graph(torch.ones(1), "first")
+
+    class Tasks(nn.Module):
+        def forward(self, z, task):
+            if task is first:
+                return (z - 9).sqrt().sum()  # origin
+            return (z - 9).log().sum()
+
+    assert diagnosis_of(lambda net, x, y: Tasks()(net(x), first)).source.text.endswith("# origin")
+
+
+def test_what_a_module_does_only_once_is_not_done_again():
+    class Lazy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.is_centred, self.shift = None, False, nn.Parameter(torch.zeros(2))
+
+        def forward(self, x):
+            self.head = self.head or nn.Linear(2, 1)
+            if not self.is_centred:
+                self.shift.data.sub_(x)
+                self.is_centred = True
+            return self.head(x + self.shift)
+
+    model = Lazy()
+    with gl.monitor(), pytest.raises(gl.NonFiniteError):
+        loss = (model(torch.ones(2)) - 9).log().sum()
+        head = model.head
+        loss.backward()
+    assert model.head is head and model.shift.tolist() == [-1, -1]
+
+
+class Remembering(nn.Linear):
+    def forward(self, x, cache):
+        cache.features = torch.cat([cache.features[-2:], x])
+        cache.degree = super().forward(x).mean()
+        return cache.degree
+
+
+def entropies(net, cache):
+    while True:
+        x = torch.rand(2, 3)
+        policy = torch.distributions.Normal(net(x, Graph(x, 1)), 1.0)
+        entropy = policy.entropy().mean()
+        (policy.log_prob(x).mean() + 0 * entropy.item()).backward()
+        yield x
+
+
+def decoding(net, cache):
+    x = torch.ones(2, 3)
+    while True:
+        with torch.no_grad():
+            x = x + net(x, cache)
+        yield cache.features
+
+
+def evaluating(net, cache):
+    while True:
+        net(x := torch.rand(2, 3), cache)
+        cache.features = cache.features.detach()
+        yield x
+
+
+@pytest.mark.parametrize("loop", [entropies, decoding, evaluating])
+def test_neither_batches_nor_caches_pile_up(loop):
+    with gl.monitor():
+        turns = loop(Remembering(3, 1), Graph(torch.ones(2, 3), 1))
+        held = [weakref.ref(next(turns)) for _ in range(80)]
+        gc.collect()
+        assert sum(each() is not None for each in held) <= 8
+
+
+def test_a_functions_own_copy_of_its_variables_is_left_alone():
+    def train(rate=0.1):
+        options = locals()
+        torch.distributions.Normal(nn.Linear(1, 1)(torch.ones(1)), 1.0).cdf(
+            torch.ones(1)
+        ).backward()
+        return options
+
+    with gl.monitor():
+        assert train() == {"rate": 0.1}

@@ -42,10 +42,21 @@ def names_in(code: CodeType) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def attributes_read_in(code: CodeType) -> frozenset[str]:
-    """The names of the attributes whose values some code reads."""
-    steps = dis.get_instructions(code)
-    return frozenset(each.argval for each in steps if each.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+def carried_in(code: CodeType) -> frozenset[str]:
+    """The attributes that some code reads before it assigns to them, as a running mean's does."""
+    read, assigned = set[str](), set[str]()
+    for each in dis.get_instructions(code):
+        if each.opname == "LOAD_ATTR" and each.argval not in assigned:
+            read.add(each.argval)
+        elif each.opname == "STORE_ATTR":
+            assigned.add(each.argval)
+    return frozenset(read & assigned)
+
+
+def calls_locals(code: CodeType) -> bool:
+    """Whether some code uses Python's `locals` by that name."""
+    steps = dis.get_instructions(code) if "locals" in code.co_names else ()
+    return any((each.opname, each.argval) == ("LOAD_GLOBAL", "locals") for each in steps)
 
 
 @functools.lru_cache(maxsize=8192)

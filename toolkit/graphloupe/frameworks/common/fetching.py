@@ -59,8 +59,6 @@ class Fetches(ABC):
     """The answers that one call had from those of `things` that hand out data."""
 
     next: Callable[..., Any] = staticmethod(seen_next)
-    unseen_methods: tuple[str, ...] = ("__next__",)
-    """The ways to fetch that are left as they are."""
 
     def __init__(self, reach: Reachable, things: Iterable[Any]) -> None:
         self._sources = {id(each): each for each in things if _is_source(each)}
@@ -172,29 +170,9 @@ class Fetches(ABC):
                 space["next"] = self.next
             with ExitStack() as stack:
                 for kind, name in ways:
-                    method = _member(kind, name)
-                    if name not in self.unseen_methods and type(method) is FunctionType:
+                    if name != "__next__" and type(method := _member(kind, name)) is FunctionType:
                         stack.enter_context(replaced(kind, name, _Method(method)))
                 yield
-
-
-class SeenIterator:
-    """Stands for a built-in iterator during a call, so that a `for` over it is seen too."""
-
-    def __init__(self, source: Any) -> None:
-        self.__wrapped__ = source
-
-    def __iter__(self) -> SeenIterator:
-        return self
-
-    def __next__(self) -> Any:
-        return seen_next(self.__wrapped__)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "__wrapped__"), name)
-
-    def __reduce__(self) -> Any:
-        return self.__wrapped__.__reduce__()
 
 
 class _Method:

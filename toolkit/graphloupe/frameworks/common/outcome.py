@@ -7,6 +7,7 @@ Nothing of the user's is called to find them.
 from __future__ import annotations
 
 import itertools
+import re
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from types import FunctionType, MappingProxyType, MethodType, ModuleType
@@ -26,6 +27,8 @@ from graphloupe.frameworks.common.slots import Slot
 _DEEPEST = 6
 _MOST_OBJECTS = 4096
 _CODE = (type, ModuleType, FunctionType, MethodType)
+_LOSS = re.compile(r"(^|[.'])loss(es)?\b[^a-z]*$")
+_ITEM = re.compile(r"\[-?\d+\]$")
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 
 
@@ -43,11 +46,25 @@ def values_in(
         if id(thing) in seen or id(thing) in old:
             continue
         seen.add(id(thing))
-        if issubclass(type(thing), (tensor, float, np.floating, np.ndarray)):
+        if issubclass(type(thing), (tensor, float, np.floating)) or type(thing) is np.ndarray:
             yield path, thing
         elif depth < _DEEPEST and type(thing) not in PLAIN:
             parts = itertools.islice(_parts(path, thing, opens), _MOST_OBJECTS)
             pending += [(name, part, depth + 1) for name, part in parts]
+
+
+def is_on_purpose(path: str, value: Any, *, has_nan: bool, lacks_data: Callable[[], bool]) -> bool:
+    """Whether a value that `values_in` found, and that is not finite, is no fault.
+
+    An Inf is a mask's or a sentinel, unless a scalar was computed so. If `lacks_data` says that
+    the call's data holds a NaN, one in an array or a list of numbers is a missing value passed on.
+    """
+    is_number = isinstance(value, float)
+    if not is_number and not np.ndim(value):
+        return False
+    if not has_nan:
+        return not (is_number and _LOSS.search(path))
+    return (not is_number or _ITEM.search(path) is not None) and lacks_data()
 
 
 def _parts(path: str, thing: Any, opens: Callable[[type], bool]) -> Found:

@@ -20,7 +20,7 @@ from graphloupe.frameworks.jax.arrays import to_host
 from graphloupe.frameworks.jax.compat import refill
 from graphloupe.frameworks.jax.monitor.calls import JaxCall, Past
 from graphloupe.frameworks.jax.monitor.layers import Weights, state_among, weights_in
-from graphloupe.frameworks.jax.monitor.outcome import Outcome, is_meant
+from graphloupe.frameworks.jax.monitor.outcome import Outcome, meant
 from graphloupe.frameworks.jax.nests import is_array, named_leaves, with_records_opened
 from graphloupe.frameworks.jax.trace.state import State, holds
 from graphloupe.frameworks.jax.trace.titles import Titles
@@ -153,7 +153,7 @@ class _JaxAdapter(Step):
         for slot, value in zip(self._changed, self._written, strict=True):
             found += named_leaves(slot.name, value)
         others = [(title, value) for title, value in self._others.items() if id(value) in doubtful]
-        self._meant = [title for title, value in others if is_meant(value, self._data())]
+        self._meant = meant(others, self._data)
         found += [(title, value) for title, value in others if title not in self._meant]
         yield from ((name, _host(leaf)) for name, leaf in found if id(leaf) in doubtful)
 

@@ -131,13 +131,15 @@ class JaxCall:
     def _vouch_for(self, trace: JaxTrace) -> None:
         """Refuse a trace of other data than the call had. A look only goes without its trials."""
         with self._rewound():
-            repeats = trace.traced.repeats()
-        if not repeats:
+            changing = trace.unrepeatable_outputs()
+        stats = trace.stats()
+        bad = {at for at, id in enumerate(trace.graph.outputs) if not stats[id].finite}
+        if changing and (changing & bad or not bad):  # A metric may well read the clock.
             fact = "the step reads other data each time that it runs."
             trace.unrepeatable = UnavailableError(fact, _PASS_THE_BATCH)
             if self._past is not None:
                 raise trace.unrepeatable
-        if self._past is not None and (title := _first_unlike(trace, self._past)):
+        if self._past is not None and (title := _first_unlike(trace, self._past, changing)):
             fact = f"run again, the step gave another value for {title}, so it read other data."
             raise UnavailableError(fact, _PASS_THE_BATCH)
 
@@ -162,7 +164,7 @@ def _recorded(trace: JaxTrace) -> Recording | None:
         return recording(trace.traced, programs, name)
 
 
-def _first_unlike(trace: JaxTrace, past: Past) -> str | None:
+def _first_unlike(trace: JaxTrace, past: Past, changing: Collection[int]) -> str | None:
     """The title of a number that the call gave as finite, and that its jaxpr gives otherwise."""
     given = {past.paths[at]: value for at, value in past.scalars.items() if math.isfinite(value)}
     stats, outputs = trace.stats(), trace.graph.outputs
@@ -171,7 +173,7 @@ def _first_unlike(trace: JaxTrace, past: Past) -> str | None:
         value = again.max if again.finite and again.max is not None else math.nan
         return not math.isclose(value, given[trace.paths[at] or ""], rel_tol=0.01, abs_tol=1e-5)
 
-    computed = [at for at, id in enumerate(outputs) if trace.graph[id].args]
+    computed = [at for at, id in enumerate(outputs) if trace.graph[id].args and at not in changing]
     doubtful = [
         at for at in computed if trace.paths[at] in given and differs(at, stats[outputs[at]])
     ]

@@ -6,6 +6,8 @@ data that is merely passed on.
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from graphloupe.frameworks.common.outcome import Logs, values_in
+from graphloupe.frameworks.common.outcome import Logs, is_on_purpose, values_in
 from graphloupe.frameworks.common.reachable import PLAIN, Found, is_users_class
 from graphloupe.frameworks.jax.nests import named_leaves
 from graphloupe.frameworks.jax.trace.state import State
@@ -59,14 +61,22 @@ class Outcome:
                 yield as_returned(returned, path) or f"output{path}", leaf
 
 
-def is_meant(value: Any, data: Iterable[Any]) -> bool:
-    """Whether a value that is not finite is a mask, or a copy of one of the call's arrays."""
-    if not np.ndim(value):
-        return False
-    if not value_of(value).stats().nan:
-        return True
-    alike = (each for each in data if _holds_floats(each) and np.size(each) == value.size)
-    return any(np.array_equal(np.ravel(each), np.ravel(value), equal_nan=True) for each in alike)
+def meant(values: Found, data: Callable[[], Iterable[Any]]) -> list[str]:
+    """The titles of those values, none of them finite, that are so on purpose."""
+
+    @functools.cache
+    def lacks_data() -> bool:
+        return any(_has_nan(each) for each in data() if _holds_floats(each))
+
+    return [
+        title
+        for title, value in values
+        if is_on_purpose(title, value, has_nan=_has_nan(value), lacks_data=lacks_data)
+    ]
+
+
+def _has_nan(value: Any) -> bool:
+    return bool(value_of(value).stats().nan) if np.ndim(value) else math.isnan(abs(value))
 
 
 def _floats_in(roots: Found, opens: Callable[[type], bool], old: Container[int]) -> dict[str, Any]:

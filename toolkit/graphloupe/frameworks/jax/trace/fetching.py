@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from graphloupe.frameworks.common.fetching import Ask, Fetches, SeenIterator
-from graphloupe.frameworks.common.interrupts import followed_by
+from graphloupe.frameworks.common.fetching import Ask, Fetches
 from graphloupe.frameworks.common.reachable import Reachable
-from graphloupe.frameworks.common.slots import Slot
 from graphloupe.monitor.host_state import HostState
 
 
 class JaxFetches(Fetches):
-    unseen_methods = ()
-
-    def __init__(self, reach: Reachable, slots: Iterable[Slot]) -> None:
+    def __init__(self, reach: Reachable) -> None:
         super().__init__(reach, reach.seen.values())
-        self._holders = [slot for slot in slots if _is_built_in_iterator(slot.value)]
         self._generators = reach.host_generators
         self._is_tracing = False
 
@@ -50,36 +45,17 @@ class JaxFetches(Fetches):
         """A trace of ours leaves no tracer in a source, such as a generator that splits a key."""
         return ask(source, partial(_untraced, fetch) if self._is_tracing else fetch)
 
-    @contextmanager
-    def during_a_run(self, *, tracing: bool) -> Iterator[None]:
+    def during_a_run(self, *, tracing: bool) -> AbstractContextManager[None]:
         """The first run that fetches anything keeps it, and later ones are given that again."""
         self._is_tracing = tracing
         if self:
-            answering = self.repeating(partial(_copied, (np.ndarray,)))
-        else:
-            answering = self.keeping(partial(_copied, (np.ndarray, jax.Array)))
-        seen = {id(slot.value): SeenIterator(slot.value) for slot in self._holders}
-
-        def withdraw() -> None:
-            for slot in self._holders:
-                if slot.get() is seen[id(slot.value)]:  # Or the step has put another there.
-                    slot.put_back()
-
-        with answering, followed_by(withdraw):
-            for slot in self._holders:
-                if slot.get() is slot.value:
-                    slot.set(seen[id(slot.value)])
-            yield
-
-
-def _is_built_in_iterator(thing: Any) -> bool:
-    """Its class cannot be changed for a call, as that of a loader's iterator is."""
-    return type(thing).__module__ in ("builtins", "itertools") and hasattr(thing, "__next__")
+            return self.repeating(partial(_copied, (np.ndarray,)))
+        return self.keeping(partial(_copied, (np.ndarray, jax.Array)))
 
 
 def leaves_of(value: Any) -> list[Any]:
     try:
-        return jax.tree.leaves(value, lambda each: hasattr(type(each), "__next__"))
+        return jax.tree.leaves(value)
     except (TypeError, ValueError):  # A dict whose keys do not sort is no pytree.
         return []
 

@@ -193,6 +193,11 @@ class JaxTrace(Diagnosable):
             )
         return [*shown, *range(len(reads), len(nodes.outputs))]
 
+    def unrepeatable_outputs(self) -> set[int]:
+        """The positions of the outputs that read data which changes from run to run."""
+        unlike = self.traced.unrepeatable_outputs()
+        return {position for position, at in enumerate(self._shown) if at in unlike}
+
     def _title(self, position: int) -> str:
         node = self.graph[self.graph.outputs[position]]
         assigned = node.source.target if node.source and node.phase != "backward" else None

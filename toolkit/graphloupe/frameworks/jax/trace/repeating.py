@@ -1,8 +1,7 @@
-"""Whether two traces of a call took the same data from Python."""
+"""What two traces of a call computed from other data, which their Python gave them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,26 +11,34 @@ from graphloupe.frameworks.jax import compat
 from graphloupe.frameworks.jax.arrays import to_host
 
 
-def are_alike(first: Any, second: Any) -> bool:
-    """Whether two jaxprs have the same primitives, constants and literal operands."""
+def unlike_outputs(first: Any, second: Any) -> set[int]:
+    """The positions of the outputs that read a constant or a literal in which two jaxprs differ.
+
+    If their primitives differ too, that is all of them.
+    """
     if first is second:
-        return True
+        return set()
     (one, constants), (other, twins) = compat.opened(first), compat.opened(second)
-    if (len(one.eqns), len(constants)) != (len(other.eqns), len(twins)):
-        return False
-    return all(map(_same_bits, constants, twins)) and all(map(_same_work, one.eqns, other.eqns))
+    everything = set(range(len(one.outvars)))
+    if _outline(one) != _outline(other):
+        return everything
+    pairs = zip(one.constvars, constants, twins, strict=False)
+    unlike = {variable for variable, mine, theirs in pairs if not _same_bits(mine, theirs)}
+
+    def differs(atom: Any, twin: Any) -> bool:
+        if isinstance(atom, core.Literal):
+            return not (isinstance(twin, core.Literal) and _same_bits(atom.val, twin.val))
+        return atom in unlike
+
+    for mine, theirs in zip(one.eqns, other.eqns, strict=True):
+        inner = map(unlike_outputs, compat.jaxprs_in(mine), compat.jaxprs_in(theirs))
+        if any(map(differs, mine.invars, theirs.invars)) or any(inner):
+            unlike.update(mine.outvars)
+    return {at for at in everything if differs(one.outvars[at], other.outvars[at])}
 
 
-def _same_work(one: Any, other: Any) -> bool:
-    return (
-        one.primitive.name == other.primitive.name
-        and all(map(_same_bits, _literals(one), _literals(other)))
-        and all(map(are_alike, compat.jaxprs_in(one), compat.jaxprs_in(other)))
-    )
-
-
-def _literals(equation: Any) -> Iterator[Any]:
-    return (atom.val for atom in equation.invars if isinstance(atom, core.Literal))
+def _outline(jaxpr: Any) -> tuple[Any, ...]:
+    return len(jaxpr.constvars), len(jaxpr.outvars), [each.primitive.name for each in jaxpr.eqns]
 
 
 def _same_bits(one: Any, other: Any) -> bool:

@@ -62,7 +62,7 @@ class State(Reachable):
         lists = [each for each in self.containers if isinstance(each, list)]
         self._lists = Variables(each for each in lists if len(each) <= self.most_items)
         self._authorship = Authorship(self.codes)
-        self.fetches = JaxFetches(self, self.slots)
+        self.fetches = JaxFetches(self)
         self.stores = Stores(self._stores, self._authorship, _is_traced)
 
     @property

@@ -99,7 +99,7 @@ class Stores:
 
 
 class _Contents:
-    """The items of one container. A dict's are its keys and values in turn."""
+    """The items of one container. A dict's are its keys, and then its values."""
 
     def __init__(self, name: str, store: Any, *, is_whole: bool) -> None:
         self.name, self.store, self._length = name, store, len(store)
@@ -186,7 +186,7 @@ def _standing_at(file: Any, position: int) -> Iterator[None]:
 
 def _items_of(store: Any) -> list[Any]:
     if isinstance(store, dict):
-        return list(itertools.chain.from_iterable(list(store.items())))
+        return [*store, *store.values()]
     return list(store)
 
 
@@ -195,7 +195,7 @@ def _fill(store: Any, items: list[Any]) -> None:
         return
     store.clear()
     if isinstance(store, dict):
-        for key, value in zip(items[::2], items[1::2], strict=True):
+        for key, value in zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True):
             store[key] = value
     else:
         (store.update if isinstance(store, set) else store.extend)(items)

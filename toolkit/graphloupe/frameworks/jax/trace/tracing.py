@@ -27,7 +27,7 @@ from graphloupe.frameworks.jax.nests import (
 from graphloupe.frameworks.jax.trace.modules import parts_of, prefixes_of
 from graphloupe.frameworks.jax.trace.own_rules import showing_rules, uses_own_rule
 from graphloupe.frameworks.jax.trace.reads import MOST_READS, Read, Reads
-from graphloupe.frameworks.jax.trace.repeating import are_alike
+from graphloupe.frameworks.jax.trace.repeating import unlike_outputs
 from graphloupe.frameworks.jax.trace.sites import is_users, library_of
 from graphloupe.frameworks.jax.trace.state import State
 from graphloupe.frameworks.jax.trace.titles import Titles
@@ -100,10 +100,10 @@ class Traced:
         """The call as the user's code now stands, with these arguments."""
         return Traced(self._fn, args, named, self.state)
 
-    def repeats(self) -> bool:
-        """Whether the call's Python, run once more, gives JAX the same data."""
+    def unrepeatable_outputs(self) -> set[int]:
+        """The jaxpr's outputs for which the call's Python, run once more, gives other data."""
         with self._rules():
-            return are_alike(self.closed, self._jaxpr())
+            return unlike_outputs(self.closed, self._jaxpr())
 
     def operands(self, copied: Collection[int] | None = None) -> list[Any]:
         """The call's arrays. NumPy's are copied, as are those at `copied`, or else the donated."""

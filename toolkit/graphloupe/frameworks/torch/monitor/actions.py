@@ -51,7 +51,7 @@ class RandomState(NamedTuple):
         np.random.set_state(self.numpy)  # noqa: NPY002
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Action:
     """One op or unit. In `args` and `named`, each tensor has given way to an `Operand`."""
 
@@ -72,6 +72,8 @@ class Action:
     writes: bool = False
     """Whether it changes its first argument, which then counts as its result."""
     on_gradients: bool = False
+    objects_deep: int = 0
+    """The most units with a kept object that lie on one path to it, itself included."""
     loss: Any = None
     """The loss and the scale, if this is a GradScaler's multiplication of them."""
     nodes: range = range(0)
@@ -131,6 +133,15 @@ class Lookalike(NamedTuple):
 
 
 Operand = Given | GradientOf | Made
+
+
+class Glimpse:
+    """An operand that keeps nothing alive. It is known for as long as some action needs it."""
+
+    def __init__(self, operand: Given | Made) -> None:
+        self.path = operand.path if isinstance(operand, Made) else None
+        self.source = weakref.ref(operand.action if isinstance(operand, Made) else operand.tensor)
+        """Gives the action that made the value at `path`; or with no path, the tensor itself."""
 
 
 class Callers(NamedTuple):

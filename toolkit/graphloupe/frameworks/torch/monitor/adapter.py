@@ -204,7 +204,9 @@ class _StepAdapter(_TorchAdapter, Step):
         return Together(self._step, supervisor()) if world_size() > 1 else None
 
     def suspects(self, result: Any, limit: float) -> Iterator[tuple[str, Array]]:
-        results, state = results_of(result, self._before), training_state(self._before.reach)
+        assert self._intake is not None
+        data = functools.partial(self._intake.data, self._arguments)
+        results, state = results_of(result, self._before, data), training_state(self._before.reach)
         owners = [t for t in state if t.requires_grad and t.is_leaf and t.grad is not None]
         unscaled = [] if self._scaling.in_use else [owner.grad for owner in owners]
         others, additions = self._other_tensors()

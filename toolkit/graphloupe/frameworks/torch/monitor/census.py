@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from graphloupe.frameworks.common.code_names import calls_locals
 from graphloupe.frameworks.torch import compat
 from graphloupe.frameworks.torch.monitor.backup import Backup
 from graphloupe.frameworks.torch.reach import Reach
@@ -227,9 +228,12 @@ def variables_nearby(most_frames: int) -> Iterator[tuple[str, Any]]:
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
     """A running function's variables, of which its frame is left with no copy."""
+    is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_function and calls_locals(frame.f_code):
+        return {}  # Its code may hold that copy, which reading them would change.
     snapshot = frame.f_locals
     variables = dict(snapshot)
-    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(snapshot) is dict:
+    if is_function and type(snapshot) is dict:
         snapshot.clear()  # It would keep this batch alive until the function returns.
     return variables
 

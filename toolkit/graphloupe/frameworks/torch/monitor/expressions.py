@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from graphloupe.frameworks.torch import nests
-from graphloupe.frameworks.torch.monitor.actions import Action, Given, Operand
+from graphloupe.frameworks.torch.monitor.actions import Action, Given, Glimpse, Operand
 from graphloupe.record.edits import Retyped, extent_of
 
 _VARIABLE = re.compile(r"\w+(\.\w+|\[[\w']+\])*")
@@ -80,7 +80,7 @@ def _expressions(text: str) -> dict[tuple[int, int], list[Expression]]:
     return found
 
 
-def names_on_the_line(action: Action) -> dict[str, Given]:
+def names_on_the_line(action: Action) -> dict[str, Any]:
     """The tensors from outside that the user's line reads, as that line writes them."""
     parts: Mapping[str, Any] = {}
     if action.variables is not None:
@@ -88,7 +88,11 @@ def names_on_the_line(action: Action) -> dict[str, Given]:
     elif len(action.sites) == 1 and (found := expression_at(*action.sites[0])):
         parts = operands_of(found.node, action, action.args, action.named, {})
         parts = parts if is_all_of(found.node, action) else {}
-    return {k: v for k, v in parts.items() if isinstance(v, Given) and _VARIABLE.fullmatch(k)}
+    tensors = {k: v.tensor for k, v in parts.items() if isinstance(v, Given)}
+    tensors |= {
+        k: v.source() for k, v in parts.items() if isinstance(v, Glimpse) and v.path is None
+    }
+    return {text: tensor for text, tensor in tensors.items() if _VARIABLE.fullmatch(text)}
 
 
 def is_all_of(node: ast.expr, action: Action) -> bool:

@@ -116,6 +116,10 @@ class Intake:
     def give_up(self) -> None:
         self.was_cut_short, self.thorough = self.was_cut_short or self.thorough, False
 
+    def data(self, arguments: Any) -> list[Any]:
+        """The leaves of the call's arguments, and of what it has fetched."""
+        return [*nests.leaves(arguments).values(), *self._fetches.leaves()]
+
     def fetching_again(self) -> AbstractContextManager[None]:
         """Surround a run that is meant to compute other values. Only its fetches are answered."""
         return self._fetches.later_run(lambda _tensor: None)

@@ -6,19 +6,19 @@ What is kept holds no activation, as each tensor gives way to the note of where 
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import itertools
 import linecache
 import re
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import torch
 
 from graphloupe.frameworks.common.reachable import is_unrelated
-from graphloupe.frameworks.torch.monitor.actions import Operand
+from graphloupe.frameworks.torch.monitor.actions import Given, Glimpse, Operand
 from graphloupe.frameworks.torch.monitor.census import locals_of
 
 _PLAIN = (ModuleType, int, float, str, type(None), torch.Size, torch.dtype, torch.device)
@@ -33,8 +33,20 @@ class NotKeptError(Exception):
 class KeptObject:
     """An argument of a module that is no nest, with an `Operand` for each tensor in it."""
 
-    def __init__(self, parts: Any) -> None:
+    def __init__(self, original: Any, parts: Any, operands: Sequence[Operand]) -> None:
         self.parts = parts
+        self._tensors = [each.tensor for each in operands if isinstance(each, Given)]
+        self._original = original if len(self._tensors) == len(operands) else None
+
+    def unchanged(self) -> Any:
+        """The object itself, whose identity may matter, if it still holds just the same data."""
+        found: list[Any] = []
+        try:
+            with_parts(self._original, found.append)
+        except NotKeptError:
+            return None
+        tensors = [id(each) for each in found if issubclass(type(each), torch.Tensor)]
+        return self._original if tensors == list(map(id, self._tensors)) else None
 
 
 def variables_at(frame: FrameType, change: Callable[[Any], Any]) -> dict[str, Any]:
@@ -44,7 +56,7 @@ def variables_at(frame: FrameType, change: Callable[[Any], Any]) -> dict[str, An
     """
     variables, kept = locals_of(frame), {}
     for name in _words_at(frame.f_code, frame.f_lasti) & variables.keys():
-        with contextlib.suppress(Exception):  # A dict of the user's may also refuse to change.
+        with contextlib.suppress(Exception):  # Whatever it is, the loop must go on.
             kept[name] = with_parts(variables[name], change)
     return kept
 
@@ -66,15 +78,24 @@ def _twin(part: Any, change: Callable[[Any], Any], twins: dict[int, Any]) -> Any
     if kind in (list, tuple) and len(part) <= _MOST_ITEMS:
         new = twins[id(part)] = kind([_twin(each, change, twins) for each in part])
     elif issubclass(kind, dict) and len(part) <= _MOST_ITEMS:
-        new = twins[id(part)] = copy.copy(part)
-        for key, each in part.items():
-            new[key] = _twin(each, change, twins)
+        base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+        new = twins[id(part)] = base.__new__(kind)  # None of a subclass's own code runs.
+        for key, each in base.items(part):
+            base.__setitem__(new, key, _twin(each, change, twins))
+        if kind.__dictoffset__:
+            _copy_attributes(part, new, change, twins)
     elif _is_record(part):
         new = twins[id(part)] = object.__new__(kind)
-        vars(new).update({key: _twin(each, change, twins) for key, each in vars(part).items()})
+        _copy_attributes(part, new, change, twins)
     else:
         new = twins[id(part)] = part if is_constant(part) else change(part)
     return new
+
+
+def _copy_attributes(
+    old: Any, new: Any, change: Callable[[Any], Any], twins: dict[int, Any]
+) -> None:
+    vars(new).update({key: _twin(each, change, twins) for key, each in vars(old).items()})
 
 
 def _is_record(value: Any) -> bool:
@@ -82,7 +103,7 @@ def _is_record(value: Any) -> bool:
     kind: Any = type(value)
     if issubclass(kind, torch.distributions.Transform):
         return True
-    is_data = not (callable(value) or is_unrelated(kind) or issubclass(kind, Operand))
+    is_data = not (callable(value) or is_unrelated(kind) or issubclass(kind, Operand | Glimpse))
     is_bare = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
     return is_data and is_bare and bool(kind.__dictoffset__) and 0 < len(vars(value)) <= _MOST_ITEMS
 

@@ -18,6 +18,7 @@ from graphloupe.frameworks.torch.arrays import is_plain
 from graphloupe.frameworks.torch.monitor.actions import (
     Action,
     Given,
+    Glimpse,
     GradientOf,
     Lookalike,
     Made,
@@ -36,6 +37,7 @@ from graphloupe.frameworks.torch.monitor.kept_values import (
 
 _MOST_LOOSE_OPS = 512
 _MOST_LEAVES = 64
+_DEEPEST_OBJECTS = 3
 _MOST_BATCHES = 2
 _MOST_WRITES = 4096
 _LARGEST_COPY = 1 << 20
@@ -119,21 +121,32 @@ class Lineage:
         return action
 
     def _kept(self, value: Any, action: Action) -> KeptObject | None:
-        """An argument that is an object, as it is now. The unit may change it."""
-        if is_constant(value) or type(value) in self._not_kept:
+        """An argument that is an object with tensors, as it is now. The unit may change it.
+
+        None is kept for inference, nor in a long chain of calls, or each old cache would be.
+        """
+        if is_constant(value) or type(value) in self._not_kept or not torch.is_grad_enabled():
             return None
-        count = len(action.operands)
+        operands: list[Operand] = []
 
         def operand(part: Any) -> Any:
-            return self._operand(part, action) if issubclass(type(part), torch.Tensor) else part
+            if not issubclass(type(part), torch.Tensor):
+                return part
+            operands.append(self.origin(part))
+            return operands[-1]
 
         try:
             parts = with_parts(value, operand)
-        except Exception:  # It is too large, or a dict of the user's refuses to change.
+        except Exception:  # It is too large or too odd, and the loop must go on.
             self._not_kept.add(type(value))
-            del action.operands[count:]
             return None
-        return None if parts is value else KeptObject(parts)
+        depths = (each.action.objects_deep for each in operands if isinstance(each, Made))
+        if not operands or (depth := max([action.objects_deep, *depths])) >= _DEEPEST_OBJECTS:
+            return None
+        for each in operands:
+            _add_operand(action, each)
+        action.objects_deep = depth + 1
+        return KeptObject(value, parts, operands)
 
     def end_unit(self, action: Action, result: Any, *, compiled: bool = False) -> None:
         """With `compiled`, the result is that of a graph within the action's function."""
@@ -193,13 +206,14 @@ class Lineage:
             given.earlier = tensor.clone()
 
     def _variables_at(self, frame: FrameType) -> Mapping[str, Any]:
-        def origin(part: Any) -> Operand:
+        def glimpse(part: Any) -> Glimpse:
             if not issubclass(type(part), torch.Tensor):
                 raise NotKeptError
-            return self.origin(part)
+            origin = self.origin(part)
+            return Glimpse(origin if isinstance(origin, Made) else Given(part, 0))
 
         if self._line[0] != (place := (id(frame), id(frame.f_code), frame.f_lasti)):
-            self._line = place, variables_at(frame, origin)
+            self._line = place, variables_at(frame, glimpse)
         return self._line[1]
 
     def _note_transform(self, action: Action, frame: FrameType) -> None:
@@ -293,12 +307,7 @@ class Lineage:
         return value
 
     def _operand(self, tensor: Any, action: Action) -> Operand:
-        operand = self.origin(tensor)
-        action.operands.append(operand)
-        if isinstance(operand, Made):
-            action.oldest_call = min(action.oldest_call, operand.action.oldest_call)
-            action.on_gradients |= operand.action.on_gradients
-        action.on_gradients |= isinstance(operand, GradientOf)
+        _add_operand(action, operand := self.origin(tensor))
         return operand
 
     def _is_gradient(self, tensor: Any) -> bool:
@@ -367,6 +376,15 @@ class Lineage:
         self._hand_writes.forget()
         self._line = None, {}
         self._gradients, self.gradient_writes, self._transforms = gradients, [], {}
+
+
+def _add_operand(action: Action, operand: Operand) -> None:
+    action.operands.append(operand)
+    if isinstance(operand, Made):
+        action.oldest_call = min(action.oldest_call, operand.action.oldest_call)
+        action.objects_deep = max(action.objects_deep, operand.action.objects_deep)
+        action.on_gradients |= operand.action.on_gradients
+    action.on_gradients |= isinstance(operand, GradientOf)
 
 
 def _narrows(args: Sequence[Any], named: Mapping[str, Any]) -> bool:

@@ -167,6 +167,7 @@ class Loop:
     def left(self, token: Any, result: Any) -> None:
         action, args, named = token
         probe, now.probe, self._unit = action.notes.outputs, None, None
+        action.notes.settings = action.notes.settings.left_by_the_call()
         is_graph = self._compiled is not None and action is self._compiled[1]
         if probe is not None and isinstance(action.function, torch.nn.Module):
             probe(action.function, (args, named), result)

@@ -6,17 +6,17 @@ is not there on purpose, as a mask's Inf is, or a NaN in the data that is merely
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from graphloupe.frameworks.common.outcome import Logs, values_in
+from graphloupe.frameworks.common.outcome import Logs, is_on_purpose, values_in
 from graphloupe.frameworks.common.reachable import PLAIN, is_users_class
-from graphloupe.frameworks.torch import compat, nests
-from graphloupe.frameworks.torch.arrays import is_plain
+from graphloupe.frameworks.torch import nests
 from graphloupe.frameworks.torch.monitor.peaks import peaks
 from graphloupe.frameworks.torch.monitor.snapshot import Snapshot
 from graphloupe.frameworks.torch.trace.observer import plainly
@@ -24,8 +24,13 @@ from graphloupe.frameworks.torch.trace.observer import plainly
 _MACHINERY = (torch.nn.Module, torch.optim.Optimizer)
 
 
-def results_of(result: Any, before: Snapshot, logs: Logs | None = None) -> dict[str, Any]:
-    """Each by its path. A call that gives no floats and trains nothing has what it stores."""
+def results_of(
+    result: Any, before: Snapshot, data: Callable[[], Iterable[Any]], logs: Logs | None = None
+) -> dict[str, Any]:
+    """Each by its path. A call that gives no floats and trains nothing has what it stores.
+
+    `data` gives the leaves of what the call was given, or has fetched.
+    """
     leaves, old = nests.leaves(result), before.reach.seen
     objects = [(path, each) for path, each in leaves.items() if _may_hold_values(each)]
     others = dict(values_in(objects, torch.Tensor, _is_record, old))
@@ -36,7 +41,7 @@ def results_of(result: Any, before: Snapshot, logs: Logs | None = None) -> dict[
     if not others:
         return leaves
     with plainly():
-        meant = set(_meant(others, before))
+        meant = set(_meant(others, before, data))
     return leaves | {path: each for path, each in others.items() if path not in meant}
 
 
@@ -62,27 +67,23 @@ def _holds_floats(value: Any) -> bool:
     return isinstance(value, float | complex | np.inexact)
 
 
-def _meant(values: Mapping[str, Any], before: Snapshot) -> Iterator[str]:
-    """The paths of the masks, and of the copies and parts of the call's data."""
+def _meant(
+    values: Mapping[str, Any], before: Snapshot, data: Callable[[], Iterable[Any]]
+) -> Iterator[str]:
+    """The paths of the masks and the missing values."""
+
+    @functools.cache
+    def lacks_data() -> bool:
+        # What a list holds may be an earlier call's result.
+        held = (each for name, each in before.reach.tensors if "[" not in name)
+        kept = (each for each in held if not before.copies.changed(each))
+        return any(map(math.isnan, peaks([*data(), *kept]).values()))
+
     found = peaks(values.values())
     for path, value in values.items():
         peak = found.get(id(value), 0)
-        if math.isfinite(peak) or not np.ndim(value):
+        has_nan, is_computed = math.isnan(peak), getattr(value, "requires_grad", False)
+        if math.isfinite(peak) or (has_nan and is_computed):
             continue
-        data = (tensor for _, tensor in before.reach.tensors if not before.copies.changed(tensor))
-        if math.isinf(peak) or any(_repeats(value, each) for each in data):
+        if is_on_purpose(path, value, has_nan=has_nan, lacks_data=lacks_data):
             yield path
-
-
-def _repeats(value: Any, given: Any) -> bool:
-    """Whether an array or a tensor is a view or a copy of another tensor."""
-    if isinstance(value, np.ndarray):
-        value = torch.from_numpy(value.astype(complex if value.dtype.kind == "c" else float))
-    if not (is_plain(value) and is_plain(given)):
-        return False
-    if compat.storage_id(value) == compat.storage_id(given):
-        return True
-    if value.numel() != given.numel() or value.is_complex() != given.is_complex():
-        return False
-    alike = value.to(given.device, given.dtype).reshape(given.shape)
-    return _holds_floats(given) and torch.allclose(alike, given, rtol=0, atol=0, equal_nan=True)

@@ -23,6 +23,7 @@ from graphloupe.frameworks.torch.monitor.actions import (
     AUTOCAST_DEVICES,
     Action,
     Given,
+    Glimpse,
     GradientOf,
     Lookalike,
     Made,
@@ -113,9 +114,9 @@ class Reenactment:
                 if id(leaf) in tensors and "[" in names.get(id(leaf), "["):
                     names[id(leaf)] = path
         for action in self.call.actions:
-            for name, given in names_on_the_line(action).items():
-                if "[" in names.get(id(given.tensor), "["):
-                    names[id(given.tensor)] = name
+            for name, tensor in names_on_the_line(action).items():
+                if "[" in names.get(id(tensor), "["):
+                    names[id(tensor)] = name
         for action in self.call.actions:
             for name, operand in _by_parameter(action).items():
                 if isinstance(operand, Given) and (
@@ -259,12 +260,13 @@ class Reenactment:
     ) -> dict[str, Any]:
         """Those of a line's variables that this run has the values of."""
 
-        def value(operand: Operand) -> Any:
-            if isinstance(operand, Made) and operand.action in results:
-                return results[operand.action].part(operand.path)
-            if isinstance(operand, Given):
-                return self._given.get(id(operand.value), operand.tensor.detach())
-            raise NotKeptError
+        def value(glimpse: Glimpse) -> Any:
+            source: Any = glimpse.source()
+            if glimpse.path is None and isinstance(source, torch.Tensor):
+                return self._given.get(id(source), source.detach())
+            if glimpse.path is None or source not in results:
+                raise NotKeptError
+            return results[source].part(glimpse.path)
 
         found = {}
         for name, each in kept.items():
@@ -282,7 +284,9 @@ class Reenactment:
             elif isinstance(leaf, Made):
                 found[path] = results[leaf.action].part(leaf.path)
             elif isinstance(leaf, KeptObject):
-                found[path] = with_parts(leaf.parts, lambda part: self._resolved(part, results))
+                if (same := leaf.unchanged()) is None:
+                    same = with_parts(leaf.parts, lambda part: self._resolved(part, results))
+                found[path] = same
         return nests.replaced(nest, found, "_")
 
 

@@ -1,10 +1,11 @@
-"""The flags and counters of a module as it is called, so that a repeat of the call finds the same.
+"""The flags of a module as it is called, so that a repeat of the call finds the same.
 
 A loop may switch `training`, an adapter or a temperature between two calls of one model.
 """
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,10 +20,22 @@ _Places = Sequence[tuple["weakref.ref[Any]", str]]
 
 
 class Settings(NamedTuple):
-    """The value of each attribute of some modules; `ABSENT` if it was no plain one just then."""
+    """The value of each attribute of some modules; `ABSENT` for one that is to be let be."""
 
     places: _Places = ()
     values: Sequence[Any] = ()
+
+    def left_by_the_call(self) -> Settings:
+        """After the call, without those that it changed itself, except to a tensor of state.
+
+        With its flag set back, a module would build a layer or initialise a weight a second time.
+        """
+        now = _values_at(self.places)
+        if all(map(operator.is_, now, self.values)):
+            return self
+        pairs = zip(self.values, now, strict=True)
+        kept = [old if new is old or type(new) is torch.Tensor else ABSENT for old, new in pairs]
+        return Settings(self.places, kept)
 
     def restore(self, twin: Callable[[Any], Any]) -> None:
         """Give each value to its module, or to the `twin` that stands in for that."""
@@ -45,8 +58,11 @@ class SettingsReader:
             places = self._places[module] = [
                 (weakref.ref(each), key) for each in module.modules() for key in _keys(each)
             ]
-        values = [getattr(each(), "__dict__", {}).get(key, ABSENT) for each, key in places]
-        return Settings(places, [each if type(each) in PLAIN else ABSENT for each in values])
+        return Settings(places, [x if type(x) in PLAIN else ABSENT for x in _values_at(places)])
+
+
+def _values_at(places: _Places) -> list[Any]:
+    return [getattr(module(), "__dict__", {}).get(key, ABSENT) for module, key in places]
 
 
 def _keys(module: Any) -> list[str]:

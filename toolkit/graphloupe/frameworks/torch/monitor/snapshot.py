@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from graphloupe.frameworks.common.authorship import Authorship, Witness
-from graphloupe.frameworks.common.code_names import attributes_read_in
+from graphloupe.frameworks.common.code_names import carried_in
 from graphloupe.frameworks.common.outcome import Logs
 from graphloupe.frameworks.common.slots import Slot
 from graphloupe.frameworks.common.variables import Variables
@@ -128,13 +128,13 @@ class Snapshot:
             yield from ((slot, tensor) for tensor in tensors_in(slot.get()))
 
     def carried(self) -> Iterator[tuple[str, Any]]:
-        """The tensors that the call has put in those plain attributes of modules that it reads.
+        """The tensors that the call has put in modules' plain attributes, after reading those.
 
-        One that is only assigned to is a note for someone else, as a kept activation is.
+        Any other is a note for someone else, as a kept activation or a metric is.
         """
         slots = self._attributes.changed(self.authorship)
         if slots := [slot for slot in slots if isinstance(slot.get(), torch.Tensor)]:
-            read = frozenset[str]().union(*map(attributes_read_in, self.reach.codes))
+            read = frozenset[str]().union(*map(carried_in, self.reach.codes))
             yield from self._logs.assigned(slot for slot in slots if slot.key in read)
 
     def stored(self, logs: Logs | None = None) -> Iterator[tuple[str, Any]]:

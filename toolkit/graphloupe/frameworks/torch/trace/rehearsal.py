@@ -236,7 +236,7 @@ class _Stage:
         logs = Logs(start.reach, start.reach.queues)
         with self.observing():
             result = step(*args, **named)
-        return results_of(result, start, logs)
+        return results_of(result, start, lambda: self.intake.data((args, named)), logs)
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
