@@ -134,6 +134,14 @@ def test_a_log_that_is_too_long_to_copy_gains_one_item_in_each_call():
     torch.testing.assert_close(seen.long[20_000:], [GOOD.sqrt(), BAD.sqrt()], equal_nan=True)
 
 
+def test_the_last_of_many_stored_numbers_is_read():
+    rows, x = [], torch.ones(100, 300)
+    x[-1, -1] = -1
+    with pytest.raises(gl.NonFiniteError) as caught:
+        gl.watch(lambda x: rows.append(x.sqrt().tolist()))(x)
+    assert caught.value.diagnosis.origin.index == (99, 299)
+
+
 def test_a_librarys_thread_does_not_hide_a_log():
     seen, done = Evaluator(), threading.Event()
     (logger := threading.Thread(target=done.wait)).start()

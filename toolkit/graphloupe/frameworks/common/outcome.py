@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from graphloupe.frameworks.common.reachable import (
+    MOST_OBJECTS,
     PLAIN,
     Found,
     Reachable,
@@ -25,7 +26,7 @@ from graphloupe.frameworks.common.reachable import (
 from graphloupe.frameworks.common.slots import Slot
 
 _DEEPEST = 6
-_MOST_OBJECTS = 4096
+_FEW = 16
 _CODE = (type, ModuleType, FunctionType, MethodType)
 _LOSS = re.compile(r"(^|[.'])loss(es)?\b[^a-z]*$")
 _ITEM = re.compile(r"\[-?\d+\]$")
@@ -42,14 +43,16 @@ def values_in(
     """
     pending = [(path, thing, 0) for path, thing in roots]
     seen: set[int] = set()
-    for path, thing, depth in itertools.islice(pending, _MOST_OBJECTS):
+    for path, thing, depth in itertools.islice(pending, MOST_OBJECTS):
         if id(thing) in seen or id(thing) in old:
             continue
         seen.add(id(thing))
         if issubclass(type(thing), (tensor, float, np.floating)) or type(thing) is np.ndarray:
             yield path, thing
+        elif type(thing) is list and len(thing) > _FEW and set(map(type, thing)) == {float}:
+            yield path, np.array(thing)
         elif depth < _DEEPEST and type(thing) not in PLAIN:
-            parts = itertools.islice(_parts(path, thing, opens), _MOST_OBJECTS)
+            parts = itertools.islice(_parts(path, thing, opens), MOST_OBJECTS)
             pending += [(name, part, depth + 1) for name, part in parts]
 
 
