@@ -255,3 +255,14 @@ def test_a_functions_own_copy_of_its_variables_is_left_alone():
 
     with gl.monitor():
         assert train() == {"rate": 0.1}
+
+
+@pytest.mark.parametrize("change", [0, 5])
+def test_a_repeat_with_another_loss_is_owned_up_to(change):
+    def step(net, x, y):
+        teacher = nn.Linear(3, 2).requires_grad_(False)
+        loss = (net(x) * 0).sqrt().sum() + teacher(x).square().sum()
+        teacher.bias += change
+        return loss
+
+    assert any("may not be the fault" in note for note in diagnosis_of(step).notes) == bool(change)

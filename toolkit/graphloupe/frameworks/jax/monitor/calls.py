@@ -134,7 +134,8 @@ class JaxCall:
             changing = trace.unrepeatable_outputs()
         stats = trace.stats()
         bad = {at for at, id in enumerate(trace.graph.outputs) if not stats[id].finite}
-        if changing and (changing & bad or not bad):  # A metric may well read the clock.
+        # A metric may well read the clock, so what the bad values do not read may change.
+        if changing and (changing & bad or not bad or trace.cut_short):
             fact = "the step reads other data each time that it runs."
             trace.unrepeatable = UnavailableError(fact, _PASS_THE_BATCH)
             if self._past is not None:

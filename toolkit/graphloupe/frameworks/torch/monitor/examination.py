@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,7 +23,7 @@ from graphloupe.ir.watch import Watch, objections
 from graphloupe.record.diagnosis import Diagnosis
 from graphloupe.record.errors import UnavailableError
 from graphloupe.record.model import TrackKind
-from graphloupe.record.notation import float_limits, is_float
+from graphloupe.record.notation import float_limits, is_float, number
 from graphloupe.record.queries import Failing, Series, Timeline
 from graphloupe.record.values import HostValue, Value
 
@@ -118,10 +119,10 @@ def _fed_back(trace: TorchTrace) -> dict[int, int]:
     return {at: weights[title] for at, title in enumerate(trace.titles) if title in weights}
 
 
-def with_caveats(diagnosis: Diagnosis, again: Reenactment) -> Diagnosis:
-    """Say so if the chain reaches an input that is not simply what the user gave."""
+def with_caveats(diagnosis: Diagnosis, again: Reenactment, trace: TorchTrace) -> Diagnosis:
+    """Say so if the repeat gave another loss, or its chain reaches an input that is in doubt."""
     reached = {link.node.name for link in diagnosis.chain if link.node.op == "input"}
-    notes = list(diagnosis.notes)
+    notes = [*diagnosis.notes, *_other_loss(again.call.losses, trace)]
     for name, tensor in again.arguments.items():
         if name in reached and any(tensor is each for each in again.changed):
             notes.append(
@@ -134,6 +135,24 @@ def with_caveats(diagnosis: Diagnosis, again: Reenactment) -> Diagnosis:
                 "monitor could not follow."
             )
     return replace(diagnosis, notes=notes) if len(notes) > len(diagnosis.notes) else diagnosis
+
+
+def _other_loss(losses: Sequence[Any], trace: TorchTrace) -> Iterator[str]:
+    is_scalar = len(losses) == 1 and is_plain(losses[0]) and losses[0].numel() == 1
+    if not is_scalar or "loss" not in trace.titles:
+        return
+    stats = trace.stats()[trace.graph.results[trace.titles.index("loss")]]
+    real, again = float(losses[0].real), stats.max if stats.finite else None
+    if again is None or not math.isfinite(real):
+        is_alike = again is None and not math.isfinite(real)
+    else:
+        is_alike = math.isclose(again, real, rel_tol=0.05, abs_tol=1e-3)
+    if not is_alike:
+        yield (
+            f"The call's loss was {number(real)}, but run again it was "
+            f"{'not finite' if again is None else number(again)}. Something that it read has "
+            "changed since, so this may not be the fault that it had."
+        )
 
 
 def why_only_when_compiled(again: Reenactment) -> Diagnosis:

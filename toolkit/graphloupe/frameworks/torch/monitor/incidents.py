@@ -134,7 +134,7 @@ class CallIncident(Incident):
                 return examination.why_only_when_compiled(again)
         if diagnosis is None:
             raise _not_repeated(trace, "the gradients that earlier calls left")
-        return examination.with_caveats(diagnosis, again)
+        return examination.with_caveats(diagnosis, again, trace)
 
     def survey(self, diagnosis: Diagnosis | None) -> Mapping[str, Health]:
         scene, call = self._scene, self._call
@@ -271,7 +271,7 @@ def diagnosis_of_error(scene: Scene, last: Action, error: type) -> Diagnosis | N
         again = Reenactment(call)
         trace = examination.traced_call(again, until_it_raises(again.last_result, error))
         diagnosis = scene.diagnosed(trace, scene.journal.status(), Alarm(["NaN"], [], ["a value"]))
-    return diagnosis and examination.with_caveats(diagnosis, again)
+    return diagnosis and examination.with_caveats(diagnosis, again, trace)
 
 
 def _not_repeated(trace: TorchTrace, suspect: str) -> UnavailableError:
