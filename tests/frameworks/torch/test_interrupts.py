@@ -58,4 +58,5 @@ def test_autograd_stays_on(way):
         while kept_as_a_notebook_does := interrupted(way, pressed):
             is_on = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
             assert is_on, traceback.format_exception(kept_as_a_notebook_does)
-    assert len(pressed) > 10
+    # The count of places varies, since newer Pythons give a comprehension no frame.
+    assert {"euclidean_norms", "is_plain"} <= {code.co_name for code, *_ in pressed}
