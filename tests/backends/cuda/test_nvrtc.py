@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import graphloupe as gl
-from graphloupe.backends.cuda.code import Code
+from graphloupe.backends.cuda.code import Code, headers
 from graphloupe.backends.cuda.commands import Launch
 from graphloupe.backends.cuda.kernels.translation import Translator
 from graphloupe.backends.cuda.value import summary_codes
@@ -26,6 +26,12 @@ def source(function, *types):
 
 def ptx(function, *types):
     return compiler().compile(source(function, *types), 80).ptx
+
+
+def test_no_two_headers_clash():
+    """Any kernels may be compiled in one file, so any headers may meet."""
+    includes = "".join(f'#include "{name}"\n' for name in headers())
+    assert "nothing" in compiler().compile(includes + "__global__ void nothing() {}", 80).ptx
 
 
 def test_every_kernel_of_the_float16_network_compiles_to_a_cubin_and_spills_nothing():

@@ -97,8 +97,8 @@ struct gl_attention {
 
     // `rows` gets each query's largest score, and its sum of exponentials.
     GL_METHOD void forward(unsigned chunk, Out out, Real* rows) const {
-        __shared__ gl_tile<T, STEP, D> keys[2];
-        __shared__ gl_tile<T, STEP, DV> values[2];
+        __shared__ gl_shared_tile<T, STEP, D> keys[2];
+        __shared__ gl_shared_tile<T, STEP, DV> values[2];
         const auto fetch = [&](unsigned key) {
             keys[key / STEP % 2].template fetch<GL_ATTENTION_THREADS>(k, key);
             values[key / STEP % 2].template fetch<GL_ATTENTION_THREADS>(v, key);
@@ -161,9 +161,9 @@ struct gl_attention {
     template <bool KEYS>
     GL_METHOD void backward(unsigned chunk, In g, const Real* summaries, Out of_q_or_k,
                             Out of_v) const {
-        __shared__ gl_tile<T, STEP, D> others[2];
-        __shared__ gl_tile<T, STEP, DV> partners[2];
-        __shared__ gl_tile<Real, KEYS ? STEP : 1, 4> notes[2];
+        __shared__ gl_shared_tile<T, STEP, D> others[2];
+        __shared__ gl_shared_tile<T, STEP, DV> partners[2];
+        __shared__ gl_shared_tile<Real, KEYS ? STEP : 1, 4> notes[2];
         const gl_rows<const Real> all_notes = {summaries, 4, q.count, 4, true};
         const auto fetch = [&](unsigned other) {
             const unsigned side = other / STEP % 2;

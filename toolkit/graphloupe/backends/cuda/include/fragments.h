@@ -87,7 +87,7 @@ struct gl_rows {
 
 // Some rows of a matrix, in shared memory. Whatever lies outside the matrix is 0.
 template <class T, unsigned ROWS, unsigned WIDTH>
-struct alignas(16) gl_tile {
+struct alignas(16) gl_shared_tile {
     static constexpr unsigned PIECE = 16 / sizeof(T), PIECES = WIDTH / PIECE;
     T at[ROWS][WIDTH + PIECE];  // The gap keeps a column's elements in different banks.
 
