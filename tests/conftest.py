@@ -2,10 +2,12 @@ import functools
 import re
 import signal
 import sys
+import threading
 
 import pytest
 
 from graphloupe.backends import cpu, cuda
+from graphloupe.frameworks.common import authorship
 from tests.support.tools import require
 
 pytest_plugins = ["tests.support.cubins"]
@@ -76,3 +78,18 @@ def _distributions_check_their_arguments():
     """The first use of `torch.compile` turns these checks off for the whole process."""
     if torch := sys.modules.get("torch"):
         torch.distributions.Distribution.set_default_validate_args(True)
+
+
+@pytest.fixture(autouse=True)
+def _earlier_threads_are_no_company():
+    """A watch rewinds less beside other threads, and a library's may outlive its test."""
+    strays, company = set(threading.enumerate()), vars(authorship)["_company"]
+
+    def without_strays():
+        ids = {thread.ident for thread in threading.enumerate() if thread in strays}
+        ids.discard(threading.main_thread().ident)
+        return {id: target for id, target in company().items() if id not in ids}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(authorship, "_company", without_strays)
+        yield
