@@ -76,6 +76,11 @@ def frames_from(frame: FrameType | None) -> Iterator[tuple[CodeType, int]]:
         frame = frame.f_back
 
 
+def position_of(code: CodeType, offset: int) -> tuple[int | None, ...]:
+    """An instruction's first and last line, and its first and last column."""
+    return next(itertools.islice(code.co_positions(), offset // 2, None))
+
+
 def global_name(thing: object, usual: str) -> str:
     """The global by which the user's running code knows an object, or else `usual`."""
     frame: FrameType | None = sys._getframe(1)
@@ -98,7 +103,7 @@ def with_caller(source: Source, frames: Iterable[tuple[CodeType, int]]) -> Sourc
 @lru_cache(maxsize=_MOST_SITES)
 def _called_from(source: Source, code: CodeType, file: str, offset: int) -> Source:
     """`file` is for the cache alone: the code of two cells with the same text compares equal."""
-    first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+    first, last, start, end = position_of(code, offset)
     caller = source_at(file, first or code.co_firstlineno, last, start, end, None)
     return replace(source, caller=caller)
 
@@ -113,7 +118,7 @@ def _in_library(frame: FrameType) -> bool:
 def source_of(frame: FrameType, via: str | None) -> Source:
     """The expression that a frame is running."""
     code = frame.f_code
-    first, last, start, end = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None))
+    first, last, start, end = position_of(code, frame.f_lasti)
     line = first or frame.f_lineno
     return source_at(code.co_filename, line, last, start, end, via, frame.f_globals)
 

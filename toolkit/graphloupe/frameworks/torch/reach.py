@@ -15,7 +15,7 @@ from graphloupe.frameworks.torch import compat
 LONGEST_CONTAINER = 10_000
 """A longer deque is not put back, nor any of a longer list but its end."""
 _NEXT_IN_A_QUEUE = 4
-_MODULE_MACHINERY = frozenset(vars(torch.nn.Module()))
+MODULE_MACHINERY = frozenset(vars(torch.nn.Module()))
 _OPTIMIZER_MACHINERY = ("state", "param_groups", "defaults")
 
 
@@ -82,7 +82,7 @@ class Reach(Reachable):
             attributes = vars(module)
             self.names[id(attributes)] = f"{name}.{path}." if path else f"{name}."
             for key in attributes:
-                if key not in _MODULE_MACHINERY and type(attributes[key]) not in PLAIN:
+                if key not in MODULE_MACHINERY and type(attributes[key]) not in PLAIN:
                     yield ".".join(filter(None, (name, path, key))), attributes[key]
             yield from self.methods(type(module))
 

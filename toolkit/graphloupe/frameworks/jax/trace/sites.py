@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import itertools
 import linecache
 import os
 import re
@@ -147,7 +146,7 @@ def _own_frames(equation: Any) -> list[Frame]:
 @lru_cache(maxsize=8192)
 def _line(code: CodeType, offset: int, file: str, via: str | None) -> Line:
     """Read a call site. `file` tells apart two cells with the same text, whose code is equal."""
-    first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+    first, last, start, end = provenance.position_of(code, offset)
     first = first or code.co_firstlineno
     source = provenance.source_at(file, first, last, start, end, None)
     syntax = _parsed(file, first, last or first, start, end)

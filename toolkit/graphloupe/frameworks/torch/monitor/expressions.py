@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import itertools
 import linecache
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +14,7 @@ import torch
 
 from graphloupe.frameworks.torch import nests
 from graphloupe.frameworks.torch.monitor.actions import Action, Given, Glimpse, Operand
+from graphloupe.ir.provenance import position_of
 from graphloupe.record.edits import Retyped, extent_of
 
 _VARIABLE = re.compile(r"\w+(\.\w+|\[[\w']+\])*")
@@ -28,7 +28,7 @@ class Expression(NamedTuple):
 
 def expression_at(code: CodeType, offset: int) -> Expression | None:
     """The expression that an instruction evaluates."""
-    first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+    first, last, start, end = position_of(code, offset)
     by_end = _expressions("".join(linecache.getlines(code.co_filename)))
     found = by_end.get((last or 0, end or 0), [])
     exact = [each for each in found if extent_of(each.node)[:2] == (first, start)]

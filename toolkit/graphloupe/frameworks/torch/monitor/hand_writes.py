@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -42,7 +41,7 @@ class HandWrites:
         if (site := next(filter(None, map(self._sites.get, keys)), None)) is None:
             return None
         code, offset = site
-        first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+        first, last, start, end = provenance.position_of(code, offset)
         line = first or code.co_firstlineno
         return provenance.source_at(code.co_filename, line, last, start, end, None)
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import linecache
 import re
 from collections import OrderedDict
@@ -20,6 +19,7 @@ import torch
 from graphloupe.frameworks.common.reachable import is_unrelated
 from graphloupe.frameworks.torch.monitor.actions import Given, Glimpse, Operand
 from graphloupe.frameworks.torch.monitor.census import locals_of
+from graphloupe.ir.provenance import position_of
 
 _PLAIN = (ModuleType, int, float, str, type(None), torch.Size, torch.dtype, torch.device)
 _MOST_ITEMS = 32
@@ -115,6 +115,6 @@ def is_constant(value: Any) -> bool:
 
 @functools.lru_cache(1024)
 def _words_at(code: CodeType, offset: int) -> frozenset[str]:
-    first, last, _, _ = next(itertools.islice(code.co_positions(), offset // 2, None))
+    first, last, _, _ = position_of(code, offset)
     lines = linecache.getlines(code.co_filename)[(first or 1) - 1 : last]
     return frozenset(re.findall(r"\w+", "".join(lines)))

@@ -39,6 +39,7 @@ from graphloupe.frameworks.torch.monitor.interception import Backward
 from graphloupe.frameworks.torch.monitor.kept_values import KeptObject, NotKeptError, with_parts
 from graphloupe.frameworks.torch.monitor.taped_lines import TapedLines
 from graphloupe.frameworks.torch.trace.observer import eagerly
+from graphloupe.ir.provenance import position_of
 from graphloupe.record.errors import UnavailableError
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
@@ -401,7 +402,7 @@ def _caller_at(code: CodeType, file: str, offset: int) -> Callable[[Callable[[],
 
     A tracer reads each op's line from the stack, and so finds the line that first ran the op.
     """
-    first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+    first, last, start, end = position_of(code, offset)
     tree = ast.parse("lambda function: function()", mode="eval")
     for node in ast.walk(tree):
         line = first or code.co_firstlineno

@@ -14,8 +14,9 @@ import torch
 
 from graphloupe.frameworks.common.reachable import PLAIN
 from graphloupe.frameworks.common.slots import ABSENT
+from graphloupe.frameworks.torch.reach import MODULE_MACHINERY
 
-_MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"}
+_MACHINERY = MODULE_MACHINERY - {"training"}
 _Places = Sequence[tuple["weakref.ref[Any]", str]]
 
 
